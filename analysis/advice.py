@@ -1,0 +1,67 @@
+"""The next thing to try, given what limits a point."""
+
+from typing import Any
+
+import pandas as pd
+
+
+def next_step(point: Any, summary: pd.DataFrame) -> str:
+    """The first remedy for the point's bottleneck that the sweep has not tried."""
+
+    def untried(axis: str, *values: Any) -> bool:
+        return not summary[axis].isin(values).any()
+
+    cuda, ran = point["device"] == "cuda", summary[summary["status"] == "ok"]
+    room = not (summary["status"] == "oom").any() and not 2 * point["peak_memory_gib"] > point["card_memory_gib"]
+    larger = (room, f"Try batch_per_gpu: {2 * ran['batch_per_gpu'].max()}, to spread each step's fixed costs.")
+    compiled = (untried("compile", True), "Try compile: true.")
+    resident = (untried("data", "device"), "Try data: device, if the dataset fits and needs no random augmentation.")
+    remedies = {
+        "input": [*_input_remedies(point, ran["workers"].max(), untried("persistent_workers", True)), resident],
+        "transfer": [
+            (untried("pin_memory", True) and point["data"] == "loader", "Try pin_memory: true."),
+            resident,
+            (True, "Send smaller batches of bytes: load uint8 and convert on the card."),
+        ],
+        "host": [
+            (point["read_loss"] is True, "Stop reading the loss at every step: read_loss: false."),
+            (point["strategy"] == "dp" and untried("strategy", "ddp"), "Try strategy: ddp."),
+            larger,
+            compiled,
+        ],
+        "compute": [
+            (cuda and untried("precision", "fp16", "bf16"), "Try precision: [bf16, fp16]."),
+            (
+                cuda and untried("channels_last", True) and pd.isna(point["tokens_per_s"]),
+                "Try channels_last: true if the model has convolutions.",
+            ),
+            compiled,
+            (True, "The device is the limit: add GPUs, use faster ones, or shrink the model."),
+        ],
+        "communication": [
+            (point["strategy"] != "ddp" and untried("strategy", "ddp"), "Try strategy: ddp."),
+            (point["sync_batchnorm"] is True, "Try sync_batchnorm: false."),
+            larger,
+            (summary["accumulate"].fillna(1).max() == 1, "Try accumulate: 4, to exchange gradients less often."),
+            (True, "Use fewer GPUs, or a faster link between them."),
+        ],
+    }[point["bottleneck"]]
+    return next((text for applies, text in remedies if applies), "Profile that part of the step in your own code.")
+
+
+def _input_remedies(point: Any, most_workers: Any, never_persistent: bool) -> list[tuple[bool, str]]:
+    cause, needed = point["input_cause"], point["workers_needed"]
+    cores = point["cores"] * point["nodes"] // point["gpus"]
+    most_workers = 0 if pd.isna(most_workers) else most_workers
+    wanted = 2 * max(most_workers, 1) if needed is None else int(needed)
+    possible = wanted if cause == "storage" else min(wanted, cores)
+    return [
+        (cause == "restarts" and never_persistent, "Try persistent_workers: true."),
+        (cause != "restarts" and possible > most_workers, f"Try workers: {possible}."),
+        (cause == "storage", "Move the data to a faster disk."),
+        (
+            cause == "decoding" and wanted > cores,
+            f"Loading needs about {wanted} cores per GPU and has {cores}. "
+            "Decode or resize the data ahead of time, or get more cores.",
+        ),
+    ]

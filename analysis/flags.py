@@ -1,0 +1,42 @@
+"""What each flag says about a figure, and what to do about it."""
+
+import pandas as pd
+
+FLAGS = {
+    "unsteady": "The rate had not settled within the tolerance. Raise measure.max_seconds or repeats.",
+    "single_repeat": "One repeat gives no interval. Set repeats to 3 or more.",
+    "some_repeats_failed": "Some repeats gave no figure. Read their rows in trials.parquet.",
+    "mixed_versions": "The repeats ran on different torch or driver versions. Run the sweep into a new folder.",
+    "nonfinite_loss": "The loss was not finite, so the point cannot win. Lower the learning rate or avoid fp16.",
+    "skipped_steps": "The gradient scaler skipped over a tenth of the steps, which looks fast. Try bf16.",
+    "card_busy": "Another process was on the card. Run again when it is free.",
+    "shared_card": "Ranks shared a card. That tests the code path, and the timing means nothing. Use more cards.",
+    "throttled": "The card slowed itself down. Check its cooling and power supply.",
+    "packed": "Other trials could run on the node. Turn `pack` off for figures you will rely on.",
+    "workers_exceed_cores": "There were more loader workers than cores. Use fewer.",
+    "ranks_exceed_cores": "There were more ranks than cores. Use fewer.",
+    "unused_parameters": "DDP had to search for unused parameters at each step. Freeze or remove them.",
+    "memory_growing": "Memory rose throughout the window. Look for tensors kept from step to step.",
+    "straggler": "One rank keeps the others waiting. Check the card and data of `straggler_rank`.",
+    "restart_estimated": "No epoch ended in time, so its restart is costed from the first. Raise measure.max_seconds.",
+    "cut_short": "The search ended the trial early as clearly slower. Run the full grid for a firm figure.",
+    "probes_failed": "The figure stands, but the diagnosis did not finish. Read the trial's log.",
+    "watched": "A script is seen from outside: transfer and communication are not told from the rest. "
+    "Write a Workload for the full split.",
+    "no_effect": "The setting named changes nothing on this device or model. Leave it out.",
+}
+_UNSOUND = "nonfinite_loss|skipped_steps|shared_card"
+
+
+def sound(summary: pd.DataFrame) -> pd.DataFrame:
+    """The points whose figure is one to choose by."""
+    return summary[(summary["status"] == "ok") & ~summary["flags"].str.contains(_UNSOUND)]
+
+
+def explain(summary: pd.DataFrame) -> list[str]:
+    raised = summary["flags"].str.split(",").explode()
+    counts = raised[raised != ""].value_counts()
+    return [
+        f"{flag} ({count} of {len(summary)} points): {FLAGS.get(str(flag).partition(':')[0], '')}"
+        for flag, count in counts.items()
+    ]
