@@ -1,0 +1,93 @@
+"""Batches in any nesting of tuples, lists, dicts and dataclasses, with None and strings among the tensors."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def _members(node: Any) -> dict[Any, Any] | None:
+    """A container's members by key; None for a leaf."""
+    if isinstance(node, list | tuple):
+        return None if hasattr(node, "to") else dict(enumerate(node))  # a PackedSequence moves itself
+    if isinstance(node, Mapping):
+        return dict(node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def _rebuild(like: Any, members: dict[Any, Any]) -> Any:
+    if isinstance(like, list | tuple):
+        return like._make(members.values()) if hasattr(like, "_make") else type(like)(members.values())
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        return members
+    rebuilt = copy.copy(like)
+    for key, value in members.items():
+        if isinstance(like, Mapping):
+            rebuilt[key] = value
+        else:
+            object.__setattr__(rebuilt, key, value)  # the dataclass may be frozen
+    return rebuilt
+
+
+def map_leaves(change: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    if isinstance(batch, torch.Tensor) or (is_leaf and is_leaf(batch)) or (members := _members(batch)) is None:
+        return change(batch)
+    return _rebuild(batch, {key: map_leaves(change, value, is_leaf) for key, value in members.items()})
+
+
+def leaves(batch: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    if isinstance(batch, torch.Tensor) or (is_leaf and is_leaf(batch)) or (members := _members(batch)) is None:
+        return [batch]
+    return [leaf for value in members.values() for leaf in leaves(value, is_leaf)]
+
+
+def tensors(batch: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor)]
+
+
+def to_device(batch: Any, device: torch.device, non_blocking: bool = False, channels_last: bool = False) -> Any:
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+        leaf = leaf.to(device, non_blocking=non_blocking)
+        if channels_last and leaf.dim() in CHANNELS_LAST:
+            return leaf.contiguous(memory_format=CHANNELS_LAST[leaf.dim()])
+        return leaf
+
+    return map_leaves(move, batch)
+
+
+def collate(samples: list[Any]) -> Any:
+    """PyTorch's default, except that it enters dataclasses, and keeps None and what it cannot stack."""
+    if any(sample is None for sample in samples):
+        return None if all(sample is None for sample in samples) else list(samples)
+    if isinstance(samples[0], torch.Tensor) or _members(samples[0]) is None:
+        try:
+            return default_collate(samples)
+        except TypeError:
+            return list(samples)
+        except RuntimeError as error:
+            if len({getattr(sample, "shape", None) for sample in samples}) > 1:
+                raise ValueError("Samples differ in shape. Give the Workload a `collate` that pads them.") from error
+            raise
+    members = [_members(sample) or {} for sample in samples]
+    if any(each.keys() != members[0].keys() for each in members):
+        raise ValueError("Samples differ in their keys or length. Give the Workload a `collate`.")
+    return _rebuild(samples[0], {key: collate([each[key] for each in members]) for key in members[0]})
+
+
+@dataclasses.dataclass
+class Pinnable:
+    """Lets a DataLoader pin tensors inside dataclasses, which it would otherwise pass over."""
+
+    batch: Any
+
+    def pin_memory(self) -> "Pinnable":
+        return Pinnable(map_leaves(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x, self.batch))

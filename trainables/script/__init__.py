@@ -1,0 +1,1 @@
+"""Measures a training script from outside, without edits."""

@@ -1,0 +1,1 @@
+"""Goes first on a watched script's PYTHONPATH, for its sitecustomize."""

@@ -1,0 +1,136 @@
+"""Runs one trial on its nodes, and turns what the ranks report into one result."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from scalesweep.trainables.job import Job, NodeResult, Report, Seat
+
+_WORST = ("peak_memory_gib", "warmup_peak_memory_gib", "memory_growth_mib_per_s", "load_ms", "load_cpu_ms")
+_CPU_IGNORES = {"cudnn_benchmark": True, "precision": "tf32", "pin_memory": True, "data": "pinned"}
+
+
+class Runner(Protocol):
+    """A `node.Node`, here or on another machine."""
+
+    def start(self, job: Job, seat: Seat) -> None: ...
+    def poll(self, seconds: float) -> str | None: ...
+    def stop(self) -> NodeResult: ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    error: str | None = None
+    figures: dict[str, Any] = field(default_factory=dict)  # by result column
+    flags: list[str] = field(default_factory=list)
+    steps: dict[int, dict[str, list[Any]]] = field(default_factory=dict)  # by rank
+    log: str = ""
+    mode: str | None = None  # how the ranks were started in the end
+
+
+def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
+    began, tried = time.time(), set()
+    while True:
+        for node, seat in zip(nodes, seats, strict=True):
+            node.start(job, seat)
+        while "broken" not in (states := [node.poll(0.05) for node in nodes]) and not all(states):
+            pass
+        outcome = _combine(job, [node.stop() for node in nodes])
+        tried.add(job.mode)
+        if outcome.status != "relaunch":
+            break
+        if outcome.error in tried:
+            outcome = replace(outcome, status="failed", error="No way of starting the ranks worked; see the log.")
+            break
+        job = replace(job, mode=outcome.error)
+    times = {"started_at_s": began, "trial_s": time.time() - began}
+    return replace(outcome, figures=outcome.figures | times, mode=job.mode)
+
+
+def _combine(job: Job, results: list[NodeResult]) -> Outcome:
+    reports = [report for result in results for report in result.reports]
+    measured = sorted((report for report in reports if report.status == "ok"), key=lambda report: report.rank)
+    log = "".join(result.log for result in results)
+    figures = {"card": "cpu" if job.device == "cpu" else None} | _known(results[0].figures)
+    figures["host"] = ",".join(dict.fromkeys(result.figures["host"] for result in results))
+    used, gpus = sum(report.gpus for report in measured), job.settings["gpus"]
+    if used != gpus:
+        if faults := [report for report in reports if report.status != "ok"]:
+            cause = min(faults, key=lambda report: (report.status == "failed", report.status == "timeout", report.time))
+            return Outcome(cause.status, cause.error, figures, log=log)
+        error = f"The script trained on {used} of {gpus} GPUs. Pass it the count with a {{gpus}} placeholder."
+        return Outcome("skipped", error, figures, log=log)
+
+    figures = measured[0].figures | _known(figures)
+    figures |= _rates(measured) | _card_figures(results) | _slowest(measured)
+    if figures["power_w"]:
+        figures["energy_j"] = figures["power_w"] * figures["window_s"]
+        figures["joules_per_sample"] = figures["power_w"] / figures["samples_per_s"]
+    flags = [flag for result in results for flag in result.flags] + [f for report in measured for f in report.flags]
+    flags += _warnings(job, figures, len(measured) // len(results)) + ["probes_failed"] * any(
+        not report.final for report in measured
+    )
+    steps = {report.rank: report.steps for report in measured}
+    return Outcome("ok", None, figures, list(dict.fromkeys(flags)), steps, log)
+
+
+def _known(figures: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _rates(reports: list[Report]) -> dict[str, Any]:
+    """The ranks step together, so the first one's clock serves for the samples of all."""
+    first = reports[0].figures
+    samples = sum(report.figures["samples_per_step"] for report in reports)
+    steps_per_s = 1000 / first["step_ms"]
+    tokens = first.get("tokens_per_sample")
+    return {
+        "steps_per_s": steps_per_s,
+        "samples_per_s": samples * steps_per_s,
+        "tokens_per_s": tokens and tokens * samples * steps_per_s,
+        "epoch_samples": first["epoch_steps"] and first["epoch_steps"] * samples,
+        "global_batch": round(sum(report.figures["usual_samples"] for report in reports)),
+    }
+
+
+def _card_figures(results: list[NodeResult]) -> dict[str, Any]:
+    def each(name: str) -> list[Any]:
+        values = [result.figures.get(name) for result in results]
+        return [] if None in values else values
+
+    busy = each("gpu_utilization_percent")
+    return {
+        "power_w": sum(each("power_w")) or None,
+        "gpu_utilization_percent": statistics.fmean(busy) if busy else None,
+    } | ({"card": " + ".join(sorted(set(each("card"))))} if each("card") else {})
+
+
+def _slowest(reports: list[Report]) -> dict[str, Any]:
+    """The job runs at the pace of its slowest rank, and fits only if its fullest does."""
+    found = {name: max((r.figures.get(name) or 0 for r in reports), default=0) or None for name in _WORST}
+    if any("replay_alone_ms" not in report.figures for report in reports):
+        return found
+    slowest = max(reports, key=lambda report: report.figures["replay_alone_ms"]).figures
+    found |= {name: slowest.get(name) for name in ("replay_alone_ms", "kernel_ms")}
+    own = {report.rank: report.figures["replay_alone_ms"] + report.figures["wait_ms"] for report in reports}
+    last = max(own, key=lambda rank: own[rank])
+    others = [time_ms for rank, time_ms in own.items() if rank != last]
+    if others and own[last] - statistics.median(others) > 0.2 * reports[0].figures["step_ms"]:
+        found["straggler_rank"] = last
+    return found
+
+
+def _warnings(job: Job, figures: dict[str, Any], local_ranks: int) -> list[str]:
+    workers = figures.get("workers", job.settings["workers"]) or 0
+    raised = {
+        "workers_exceed_cores": workers * local_ranks > figures["cores"],
+        "ranks_exceed_cores": local_ranks > figures["cores"],
+        "memory_growing": figures["memory_growth_mib_per_s"],
+        "straggler": "straggler_rank" in figures,
+    }
+    if job.device == "cpu":
+        raised |= {f"no_effect:{axis}": job.settings[axis] == value for axis, value in _CPU_IGNORES.items()}
+    return [flag for flag, is_raised in raised.items() if is_raised]

@@ -1,0 +1,136 @@
+"""Which steps count, and the rate a long run would see. Pure arithmetic; docs/measuring.md gives the reasons."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+# Student's t at 97.5% for 3 to 10 blocks. scipy would cost each watched script half a second.
+_T = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365, 9: 2.306, 10: 2.262}
+
+
+@dataclass(frozen=True)
+class Steps:
+    seconds: np.ndarray
+    wait: np.ndarray
+    samples: np.ndarray
+    first: np.ndarray  # begins an epoch
+    skipped: np.ndarray  # the gradient scaler left the optimizer out
+
+    @property
+    def busy(self) -> np.ndarray:
+        return np.maximum(self.seconds - self.wait, 0)
+
+
+@dataclass(frozen=True)
+class Rhythm:
+    """How the data source paces the steps."""
+
+    round: int = 0  # steps after which every loader worker has delivered equally; 0 without workers
+    epoch: float | None = None  # steps, where known
+
+
+@dataclass(frozen=True)
+class Window:
+    index: np.ndarray  # the steps measured
+    seconds: float  # their time
+    step_s: float  # includes restart_s
+    restart_s: float  # a step's share of epoch restarts
+    samples: float  # per step
+    margin: float  # relative half-width of the 95% interval
+
+
+def warm_up(steps: Steps) -> int:
+    """The number of warm-up steps, judged against the later half of the run."""
+    count = len(steps.seconds)
+    half = count // 2
+    end = 2  # optimizer state appears in the first step, and DDP rebuilds its buckets in the second
+    if half <= end:
+        return end
+    busy = steps.busy
+    # A pause that recurs is part of the job; one that the later half never repeats is warm-up.
+    limit = max(2 * busy[half:].max(), 0.05 * steps.seconds[half:].sum())
+    one_off = np.flatnonzero((busy[:half] > limit) & ~steps.first[:half])
+    if len(one_off):
+        end = max(end, int(one_off[-1]) + 1)
+    usual = 1.1 * max(float(np.median(busy[half:])), float(busy[half:].mean()))
+    while end < half and (busy[end] > usual or (steps.skipped[end] and end < 16)):
+        end += 1
+    return end
+
+
+def is_starved(steps: Steps, start: int, rhythm: Rhythm) -> bool:
+    """Whether the loader may be what sets the pace, so that only whole rounds of its workers can be trusted."""
+    if not rhythm.round:
+        return False
+    inner = start + np.flatnonzero(~steps.first[start:])
+    if not len(inner) or steps.wait[inner].sum() > 0.02 * steps.seconds[inner].sum():
+        return True
+    # An epoch's first batch takes as long as a whole round. No wait so far proves little if that was slow: the
+    # steps may have lived on batches prefetched during warm-up, or on the first round alone.
+    latest = int(np.flatnonzero(steps.first)[-1]) if steps.first.any() else 0
+    slow = steps.wait[latest] > 0.6 * rhythm.round * np.median(steps.busy[inner])
+    return bool(slow and (latest < start or len(steps.seconds) - latest <= rhythm.round + 1))
+
+
+def has_short_epochs(steps: Steps, start: int, rhythm: Rhythm, starved: bool, min_seconds: float) -> bool:
+    if rhythm.epoch is None:
+        return False
+    epoch_s = rhythm.epoch * steps.seconds[start:].mean()
+    return bool(epoch_s <= min_seconds * (2 if rhythm.round else 1) or (starved and rhythm.epoch <= 3 * rhythm.round))
+
+
+def estimate(steps: Steps, start: int, rhythm: Rhythm, starved: bool, short: bool) -> Window | None:
+    """The rate over the steps from `start`: of whole epochs if there are any, else of whole rounds."""
+    bounds = start + np.flatnonzero(steps.first[start:])
+    size = rhythm.round if starved and rhythm.round else 1
+    pieces = []
+    for begin, end in zip([start, *(bounds + 1)], [*bounds, len(steps.seconds)], strict=True):
+        pieces.append(np.arange(begin, begin + (end - begin) // size * size))
+    inner = np.concatenate(pieces)
+    margin = _margin(steps, inner, np.arange(0, len(inner) + 1, size))
+
+    if len(bounds) >= 2:
+        index = np.arange(bounds[0] + 1, bounds[-1] + 1)
+        if len(bounds) > 3 or (short and rhythm.round):
+            margin = _margin(steps, index, bounds - bounds[0])
+        step_s = float(steps.seconds[index].mean())
+        extra = steps.wait[bounds[1:]].mean() - (steps.wait[inner].mean() if len(inner) else 0)
+        restart_s = max(0.0, float(extra)) * (len(bounds) - 1) / len(index)
+    elif len(inner) and not short:
+        index = inner
+        restart_s = restart_share(steps, inner, rhythm)
+        step_s = float(steps.seconds[index].mean()) + restart_s
+    else:
+        return None
+    seconds, samples = float(steps.seconds[index].sum()), float(steps.samples[index].mean())
+    return Window(index, seconds, step_s, restart_s, samples, margin)
+
+
+def restart_share(steps: Steps, inner: np.ndarray, rhythm: Rhythm) -> float:
+    """What each step owes for the start of an epoch too long to measure whole."""
+    starts = np.flatnonzero(steps.first)
+    if rhythm.epoch in (None, math.inf) or not len(starts):
+        return 0.0
+    assert rhythm.epoch
+    latest = starts[-1]
+    idle = float(steps.wait[inner].mean())
+    busy = float(steps.seconds[inner].mean()) - idle
+    delay = min(steps.wait[latest], steps.seconds[latest] - busy)  # less what queued kernels hid
+    # The first round's loading is inside that delay, and nothing is loaded during the last round.
+    last_round = (math.ceil(rhythm.epoch) - 1) % max(rhythm.round, 1) + 1
+    return max(0.0, float(delay) - last_round * idle) / rhythm.epoch
+
+
+def _margin(steps: Steps, index: np.ndarray, edges: np.ndarray) -> float:
+    """By batch means, since neighbouring steps are correlated. Blocks are cut only at `edges`."""
+    blocks = min(len(edges) - 1, max(_T))
+    if blocks < min(_T):
+        return math.inf
+    cuts = edges[np.linspace(0, len(edges) - 1, blocks + 1).astype(int)[:-1]]
+    seconds = np.add.reduceat(steps.seconds[index], cuts)
+    samples = np.add.reduceat(steps.samples[index], cuts)
+    if not samples.sum():
+        return math.inf
+    residual = seconds - samples * seconds.sum() / samples.sum()
+    return float(_T[blocks] * residual.std(ddof=1) / math.sqrt(blocks) / seconds.mean())

@@ -1,0 +1,1 @@
+"""The shipped workloads. Each is one file with a `build` function, to run by name or to copy."""
