@@ -1,0 +1,3 @@
+from scalesweep.sweeps.cli import main
+
+main()

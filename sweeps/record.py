@@ -1,0 +1,171 @@
+"""Writes a running sweep's trials, and refuses to mix them with another sweep's."""
+
+import contextlib
+import importlib.metadata
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import pyarrow as pa
+
+from scalesweep.analysis.axes import AXES, PARAM
+from scalesweep.analysis.errors import InputError, SweepError, redact
+from scalesweep.analysis.folder import Folder
+from scalesweep.analysis.schema import ENVIRONMENT, FIGURES, PROBES, STEPS_SCHEMA, TRIAL, Row
+from scalesweep.analysis.store import SUMMARY, TRIALS, Manifest, Store
+from scalesweep.sweeps import grid, shipping
+from scalesweep.sweeps.placement import Placement
+from scalesweep.sweeps.schedule import Task
+from scalesweep.sweeps.spec import Sweep
+from scalesweep.trainables.trial import Outcome
+
+_SETTLED = ("ok", "oom")  # running again retries every other status
+_COLUMNS = {*FIGURES, *TRIAL, *PROBES, *ENVIRONMENT}
+
+
+@contextlib.contextmanager
+def writing(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SweepError(
+            redact(f"{folder} cannot be written: {error}. Finished trials are kept. Make room or restore access, ")
+            + "then run the same command again."
+        ) from None
+
+
+class Record:
+    def __init__(self, sweep: Sweep, folder: Folder) -> None:
+        self._sweep = sweep
+        self._common = {
+            "scalesweep": importlib.metadata.version("scalesweep"),
+            "commit": shipping.commit(sweep.target.folder),
+        }
+        self._stamps = self._source_stamps()
+        self._next_refresh = 0.0
+        self.begun = False
+        if folder.has(TRIALS):
+            self.store = Store.open(folder)
+        elif folder.has(SUMMARY) or folder.names("parts"):
+            raise InputError(f"{folder} holds results but no {TRIALS}. Restore that file, or give another --out.")
+        else:
+            self.store = Store(folder, Manifest(sweep.name, uuid.uuid4().hex))
+        measure = {
+            f"measure.{key}": float(value) for key, value in asdict(sweep.measure).items() if key != "timeout_seconds"
+        }
+        self._identity: dict[str, Any] = {}
+        self.require({"name": sweep.name, "workload": sweep.target.fingerprint(), "pack": sweep.pack} | measure)
+
+    def require(self, identity: dict[str, Any]) -> None:
+        """Refuses a folder whose figures were measured otherwise."""
+        self._identity |= identity
+        stored = self.store.manifest.identity
+        for key, value in identity.items():
+            if stored.get(key, value) != value and self.settled():
+                change = (
+                    "code or command has changed" if key == "workload" else f"was {stored[key]}, and is now {value}"
+                )
+                raise InputError(
+                    f"{self.store.folder} holds trials that cannot be mixed with these: the {key} {change}. "
+                    "Give another --out, and set the two side by side with `scalesweep compare`."
+                )
+
+    def settled(self) -> dict[str, Row]:
+        """The trials that need not run again."""
+        return {
+            name: row
+            for name, row in self.store.rows.items()
+            if row["status"] in _SETTLED or (self._sweep.search == "best" and row["samples_per_s"])
+        }
+
+    def begin(self) -> None:
+        sweep, store = self._sweep, self.store
+        if store.manifest.identity and store.manifest.identity != self._identity and not self.settled():
+            store.rows.clear()  # only failures, of something that has been changed since
+            store.manifest = replace(store.manifest, sweep_id=uuid.uuid4().hex)
+        store.manifest = replace(
+            store.manifest,
+            name=sweep.name,
+            workload=redact(sweep.target.text),
+            identity=self._identity,
+            swept=grid.shown(sweep.points),
+            first_point=sweep.points[0].id,
+            price_per_gpu_hour=sweep.price_per_gpu_hour,
+            objective=sweep.objective,
+        )
+        scaling = {point.id: point.scaling for point in sweep.points}
+        for row in store.rows.values():
+            if scaling.get(row["point"], row["scaling"]) != row["scaling"]:
+                row["scaling"] = "both"
+        with writing(store.folder):
+            store.merge()
+        self.begun = True
+
+    def add(self, task: Task, outcome: Outcome, placement: Placement | None) -> Row:
+        self._check_sources()
+        row = self._row(task, outcome, placement)
+        store, earlier = self.store, self.store.rows.get(task.name)
+        if earlier and not placement and all(earlier[key] == row[key] for key in ("status", "error")):
+            return earlier
+        with writing(store.folder):
+            if placement:
+                store.add(row, _steps(row, outcome))
+            else:  # nothing ran, so nothing is lost if this row is
+                store.rows[task.name] = row
+            if outcome.log:
+                store.folder.write(f"logs/{task.name}.log", redact(outcome.log).encode())
+            if placement and (began := time.monotonic()) > self._next_refresh:
+                store.write_trials()  # for those who look in while it runs, at a fiftieth of the time at most
+                self._next_refresh = began + 50 * (time.monotonic() - began)
+        return row
+
+    def _row(self, task: Task, outcome: Outcome, placement: Placement | None) -> Row:
+        point, figures = task.point, outcome.figures
+        row: Row = dict.fromkeys(_COLUMNS) | {"started_at_s": time.time()} | self._common
+        row |= {name: value for name, value in figures.items() if name in _COLUMNS}
+        row |= {name: _redacted(value) if name.startswith(PARAM) else value for name, value in point.settings.items()}
+        if point.scripted:
+            row |= {name: figures[name] for name in AXES if figures.get(name) is not None}
+        if placement:
+            row |= {"nodes": len(placement.shapes), "accelerator": placement.shapes[0].accelerator or None}
+        return row | {
+            "sweep": self._sweep.name,
+            "point": point.id,
+            "trial": task.name,
+            "repeat": task.repeat,
+            "scaling": point.scaling,
+            "status": "pruned" if "cut_short" in outcome.flags else outcome.status,
+            "error": outcome.error and redact(outcome.error)[:4000],
+            "device": self._identity["device"],
+            "flags": ",".join(outcome.flags + ["packed"] * (self._sweep.pack and outcome.status == "ok")),
+        }
+
+    def _source_stamps(self) -> list[int]:
+        return [path.stat().st_mtime_ns if path.exists() else 0 for path in self._sweep.target.sources]
+
+    def _check_sources(self) -> None:
+        stamps, self._stamps = self._stamps, self._source_stamps()
+        if stamps != self._stamps and self._sweep.target.fingerprint() != self._identity["workload"]:
+            raise SweepError(
+                "The workload's code changed during the sweep. Undo that and run again, or use a new --out."
+            )
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_redacted(each) for each in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def _steps(row: Row, outcome: Outcome) -> pa.Table:
+    tables = []
+    for rank, columns in outcome.steps.items():
+        names = {"trial": row["trial"], "point": row["point"], "repeat": row["repeat"], "rank": rank}
+        tables.append(
+            pa.table(columns | {key: [value] * len(columns["step"]) for key, value in names.items()}, STEPS_SCHEMA)
+        )
+    return pa.concat_tables(tables) if tables else STEPS_SCHEMA.empty_table()

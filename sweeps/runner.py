@@ -1,0 +1,89 @@
+"""One run of a sweep, from a checked sweep file to published results."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from scalesweep.analysis.errors import InputError, SweepError, suggest
+from scalesweep.analysis.folder import Folder
+from scalesweep.sweeps import cluster, grid, lock, shipping, tracking
+from scalesweep.sweeps.dispatch import Dispatcher
+from scalesweep.sweeps.placement import Nodes, Placement
+from scalesweep.sweeps.progress import Progress
+from scalesweep.sweeps.publish import Result, publish
+from scalesweep.sweeps.record import Record
+from scalesweep.sweeps.schedule import FullGrid, Row, Task
+from scalesweep.sweeps.spec import Sweep
+from scalesweep.trainables.trial import Outcome
+
+DEVICES = ("auto", "cuda", "cpu")
+
+
+def execute(
+    sweep: Sweep, out: str | os.PathLike[str] | None, device: str, address: str | None, mlflow: str | None
+) -> Result:
+    if device not in DEVICES:
+        raise InputError(f"--device {device}: unknown device. {suggest(device, DEVICES)}")
+    uri = tracking.resolve(mlflow)
+    folder = Folder(out or Path("results", re.sub(r"[/\\\0]|^\.", "_", sweep.name)))
+    asked = {point.id for point in sweep.points}
+    with lock.hold(folder):
+        record = Record(sweep, folder)
+        with contextlib.closing(tracking.Tracker(uri)) as tracker:
+            try:
+                with Progress(grid.shown(sweep.points)) as progress, cluster.connect(address, device) as ray:
+                    _measure(sweep, record, tracker, progress, ray, device)
+            except (KeyboardInterrupt, InputError, SweepError):
+                if record.begun and record.store.rows:
+                    with contextlib.suppress(SweepError):
+                        publish(record.store, tracker, asked, complete=False)
+                raise
+            return publish(record.store, tracker, asked)
+
+
+def _measure(
+    sweep: Sweep, record: Record, tracker: tracking.Tracker, progress: Progress, ray: cluster.Cluster, device: str
+) -> None:
+    shapes = ray.shapes()
+    has_gpus = any(shape.gpus for shape in shapes)
+    for machine in ray.absent():
+        progress.note(f"{machine} is in the cluster file but has not joined. See `ray monitor cluster.yaml`.")
+    if device == "cuda" and not has_gpus:
+        raise InputError("--device cuda: no node has a GPU. Check `nvidia-smi`, or pass --device cpu.")
+    if device == "auto" and not has_gpus and ray.absent():
+        raise SweepError("No node that has joined has a GPU. Wait for the others, or pass --device cpu.")
+    nodes = Nodes(shapes, "cuda" if has_gpus and device != "cpu" else "cpu", sweep.pack)
+    unnamed = any(point.settings["accelerator"] is None for point in sweep.points)
+    record.require({"device": nodes.device} | ({"accelerator": nodes.usual} if unnamed and nodes.usual else {}))
+    record.begin()
+    tracker.follow(record.store.folder.uri)
+    if unnamed and nodes.usual and len(nodes.accelerators) > 1:
+        progress.note(f"The cluster has {', '.join(nodes.accelerators)}. Using {nodes.usual}; see grid.accelerator.")
+
+    runnable, settled = [], record.settled()
+    for point in sweep.points:
+        reason = point.conflict(nodes.device) or nodes.why_not(point.settings)
+        if not reason:
+            runnable.append(point)
+        elif Task(point, 0).name not in settled:
+            record.add(Task(point, 0), Outcome("skipped", reason), None)
+    schedule = FullGrid(runnable, sweep.repeats, sweep.diagnose, settled)
+    place = f"{nodes.usual or 'NVIDIA'} GPUs" if nodes.device == "cuda" else "cpu ranks, not GPUs"
+    progress.note(
+        f"{sweep.name}: {schedule.left()} trials to run on {place}"
+        + f"; {len(settled)} already done" * bool(settled)
+        + f"; {len(sweep.points) - len(runnable)} points skipped" * (len(runnable) < len(sweep.points))
+    )
+
+    def save(task: Task, outcome: Outcome, placement: Placement | None) -> Row:
+        row = record.add(task, outcome, placement)
+        tracker.yield_cores()
+        tracker.log(task.name)
+        return row
+
+    dispatcher = Dispatcher(sweep, schedule, ray, nodes, progress, save)
+    if dispatcher.has_work():
+        from scalesweep.sweeps.tuning import drive  # Ray reads its settings on import, so not before `connect`
+
+        drive(dispatcher, shipping.gather(sweep.target, travels=not ray.embedded))
