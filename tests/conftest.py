@@ -1,0 +1,75 @@
+import os
+import shutil
+
+import pandas as pd
+import pytest
+from hypothesis import settings
+
+from scalesweep.analysis.axes import AXES
+from scalesweep.analysis.diagnosis import diagnose
+from scalesweep.analysis.schema import trials_table
+from scalesweep.sweeps import command, spec
+from scalesweep.trainables import cards, host
+from scalesweep.trainables.job import Job, Seat
+from scalesweep.trainables.node import Node
+from scalesweep.trainables.trial import run_trial
+from support import BRIEF, KNOWN
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (shutil.which("nvidia-smi") and cards.count()):
+        pytest.skip("needs an NVIDIA card")
+
+
+@pytest.fixture(scope="session")
+def node():
+    warm = Node()
+    yield warm
+    warm.close()
+
+
+@pytest.fixture
+def trial(node, request, tmp_path):
+    """Runs one real trial without Ray: of a function in known.py, a shipped workload, or a script.
+
+    In a test marked `gpu` it runs on the first card, which several ranks share.
+    """
+    device = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+
+    def run(function=None, params=None, *, shipped=None, script=None, probe=False, measure=None, swept=(), **grid):
+        what = {"command": script} if script else {"workload": shipped or f"{KNOWN}:{function}"}
+        content = {"grid": grid if script else {"batch_per_gpu": 4} | grid, "params": params or {}}
+        if "global_batch" in grid:
+            content["grid"] = grid
+        sweep = spec.load(what | content | {"measure": BRIEF | (measure or {})}, {})
+        (point,), target = sweep.points, sweep.target
+        job = Job(
+            settings={name: point.settings[name] for name in AXES} | {"nodes": 1},
+            device=device,
+            folder=str(tmp_path),
+            workload=target.workload,
+            params={**target.fixed, **point.params},
+            command=command.fill(target.command, point.settings),
+            passed=target.passed,
+            swept=swept,
+            measure=sweep.measure,
+            probe=probe,
+            mode=target.mode,
+        )
+        seat = Seat(cards=("0",) * job.settings["gpus"] if device == "cuda" else (), port=host.free_port())
+        outcome = run_trial(job, [node], [seat])
+        print(outcome.status, outcome.error, outcome.flags, outcome.log[-3000:])
+        if probe and outcome.status == "ok":
+            row = dict(job.settings) | outcome.figures | {"device": device, "flags": ",".join(outcome.flags)}
+            found = diagnose(trials_table([row]).to_pandas()).iloc[0]
+            outcome.figures.update({name: None if pd.isna(value) else value for name, value in found.items()})
+            outcome.figures["ceiling"] = found["headroom"] * outcome.figures["samples_per_s"]
+        return outcome
+
+    return run

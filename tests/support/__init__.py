@@ -1,0 +1,46 @@
+"""Helpers that the tests share."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+KNOWN = HERE / "known.py"
+BRIEF = {"min_seconds": 0.3, "max_seconds": 1, "tolerance": 0.05, "timeout_seconds": 120}
+SCALESWEEP = [sys.executable, "-m", "scalesweep.sweeps"]
+
+
+def scalesweep(*arguments, cwd, **options):
+    return subprocess.run([*SCALESWEEP, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, **options)
+
+
+def write_sweep(folder, function="sleepy", **content):
+    """JSON is YAML."""
+    usual = {"workload": f"{KNOWN}:{function}", "repeats": 1, "measure": BRIEF, "diagnose": False}
+    (folder / "mine.yaml").write_text(json.dumps(usual | content))
+    return "mine.yaml"
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def notes(folder, rank=0):
+    """What a workload of known.py wrote down from inside."""
+    return [json.loads(line) for line in Path(folder, f"{rank}.jsonl").read_text().split("\n")[:-1]]

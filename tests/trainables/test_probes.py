@@ -1,0 +1,56 @@
+"""A planted cause gets its verdict, and its ceiling is what the cured workload really does."""
+
+import pytest
+
+LONGER = {"min_seconds": 1, "max_seconds": 2}
+
+
+@pytest.mark.parametrize(
+    ("function", "params", "cure", "grid", "verdict"),
+    [
+        ("sleepy", {"step_s": 0.04, "sample_s": 0.02}, "sample_s", {}, "input"),
+        ("sleepy", {"step_s": 0.04, "sample_s": 0.05}, "sample_s", {"workers": 2}, "input"),
+        ("sleepy", {"step_s": 0.1, "sample_s": 0.01}, "step_s", {}, "compute"),
+        ("sleepy", {"step_s": 0.1, "sample_s": 0.02}, "step_s", {"workers": 2}, "compute"),
+        ("sleepy", {"step_s": 0.08, "exchange_s": 0.12}, "exchange_s", {"gpus": 2}, "communication"),
+        pytest.param("on_card", {"matmuls": 48, "batch_mib": 256}, "batch_mib", {}, "transfer", marks=pytest.mark.gpu),
+        pytest.param("on_card", {"matmuls": 48, "host_s": 0.02}, "host_s", {}, "host", marks=pytest.mark.gpu),
+    ],
+)
+def test_planted_causes(trial, function, params, cure, grid, verdict):
+    sick = trial(function, params, probe=True, measure=LONGER, **grid).figures
+    cured = trial(function, params | {cure: 0}, measure=LONGER, **grid).figures
+    print(f"{verdict}: {sick['bottleneck']}, ceiling {sick['ceiling']:.1f}, cured {cured['samples_per_s']:.1f}")
+    assert sick["bottleneck"] == verdict
+    assert sick["ceiling"] == pytest.approx(cured["samples_per_s"], rel=0.1)
+    assert sum(sick[part] for part in ("input", "transfer", "host", "compute", "communication")) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("params", "grid", "cause", "workers"),
+    [
+        ({"step_s": 0.03, "sample_s": 0.02}, {}, "storage", 3),
+        ({"step_s": 0.03, "decode_s": 0.02}, {}, "decoding", 3),
+        ({"start_s": 0.3, "samples": 20}, {"workers": 1}, "restarts", 1),
+    ],
+)
+def test_input_is_told_apart(trial, params, grid, cause, workers):
+    found = trial("sleepy", params, probe=True, **grid).figures
+    assert (found["bottleneck"], found["input_cause"], found["workers_needed"]) == ("input", cause, workers)
+
+
+def test_a_straggler_is_named_and_not_taken_for_communication(trial):
+    outcome = trial("sleepy", {"straggle_s": 0.05}, gpus=2, probe=True)
+    assert (outcome.figures["straggler_rank"], outcome.figures["bottleneck"]) == (1, "compute")
+    assert "straggler" not in trial("sleepy", {"step_s": 0.05}, gpus=2, probe=True).flags
+
+
+def test_growing_memory_is_flagged(trial):
+    outcome = trial("sleepy", {"leak_mib": 4, "step_s": 0.02}, measure={"min_seconds": 2, "max_seconds": 2})
+    assert outcome.figures["memory_growth_mib_per_s"] == pytest.approx(4 * outcome.figures["steps_per_s"], rel=0.2)
+    assert "memory_growing" in outcome.flags and "memory_growing" not in trial("sleepy", measure=LONGER).flags
+
+
+def test_work_is_counted(trial):
+    # A 4-to-1 linear layer on 4 rows: 32 operations forward, and 32 for the weights' gradient.
+    assert trial("sleepy", probe=True).figures["step_tflop"] == pytest.approx(64e-12)

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scalesweep.trainables.window import Rhythm, Steps, estimate, warm_up
+
+
+def steps(seconds, wait=None, first=None):
+    seconds = np.array(seconds, float)
+    zeros = np.zeros(len(seconds))
+    first = np.arange(len(seconds)) == 0 if first is None else np.array(first)
+    return Steps(seconds, zeros if wait is None else np.array(wait), zeros + 1, first, zeros > 0)
+
+
+def loader_run(workers, load, busy, epoch, start, epochs):
+    """A DataLoader's pacing, played out: each worker is asked for a batch when the one two rounds before is taken."""
+    now, seconds, waits = 0.0, [], []
+    for _ in range(epochs):
+        ready, taken, began = [], [], now + start
+        for batch in range(epoch):
+            asked = taken[batch - 2 * workers] if batch >= 2 * workers else began
+            ready.append(max(asked, ready[batch - workers] if batch >= workers else 0) + load)
+            taken.append(max(now, ready[-1]))
+            waits.append(taken[-1] - now)
+            seconds.append(waits[-1] + busy)
+            now += seconds[-1]
+    return seconds, waits
+
+
+@given(st.lists(st.floats(0.05, 20), min_size=2, max_size=12))
+def test_warm_up_covers_any_slow_start(slow):
+    assert warm_up(steps(slow + [0.01] * 100)) == len(slow)
+
+
+def test_a_late_compilation_is_warm_up_but_a_recurring_pause_is_not():
+    assert warm_up(steps([0.01] * 20 + [3] + [0.01] * 80)) == 21
+    assert warm_up(steps(([0.01] * 19 + [3]) * 5)) == 2
+
+
+@given(st.integers(1, 16), st.floats(0.01, 2), st.floats(0.01, 0.5), st.integers(70, 300), st.floats(0, 2))
+def test_part_of_a_long_epoch_gives_the_rate_of_whole_ones(workers, load, busy, epoch, start):
+    seconds, waits = loader_run(workers, load, busy, epoch, start, epochs=1)
+    seen = 3 * workers + 2
+    window = estimate(steps(seconds[:seen], waits[:seen]), 1, Rhythm(workers, epoch), starved=True, short=False)
+    assert window.step_s == pytest.approx(np.mean(seconds), rel=1e-6)
+
+
+@given(st.integers(1, 8), st.integers(1, 20), st.integers(0, 19))
+def test_short_epochs_are_measured_whole(workers, epoch, extra):
+    seconds, waits = loader_run(workers, 0.1, 0.01, epoch, 0.3, epochs=8)
+    seen = 5 * epoch + extra % epoch + 1
+    run = steps(seconds[:seen], waits[:seen], np.arange(seen) % epoch == 0)
+    assert estimate(run, 2, Rhythm(workers, epoch), True, True).step_s == pytest.approx(np.mean(seconds))
+
+
+def test_the_margin_holds_for_correlated_steps():
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(300):
+        noise = np.convolve(random.normal(size=1009), np.ones(10) / 10, "valid")
+        window = estimate(steps(1 + 0.3 * noise), 2, Rhythm(), False, False)
+        covered += abs(window.step_s - 1) <= window.margin * window.step_s
+    assert 0.91 <= covered / 300 <= 0.98
