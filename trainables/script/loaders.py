@@ -5,16 +5,17 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from scalesweep.trainables import batches
 from scalesweep.trainables.meter import Meter
 from scalesweep.trainables.script.patching import around
+
+_MAIN_THREAD = threading.main_thread().ident
 
 
 @dataclass(eq=False)
@@ -38,6 +39,10 @@ class _Stretch:
     mark: Any
     sizes: list[int] = field(default_factory=list)
     wait: float = 0
+
+    def waited_since(self, began: float) -> None:
+        if threading.get_ident() == _MAIN_THREAD:  # a prefetching thread holds no step up
+            self.wait += time.monotonic() - began
 
 
 @dataclass
@@ -72,8 +77,10 @@ class Loaders:
             settings = object.__new__(DataLoader)
             vars(settings).update(vars(loader), _iterator=None)
             hash(identity := weakref.ref(loader))  # a reference can be hashed later only if it was while alive
-            with self._fetching(each := Pass(settings, identity)):
-                iterator = original(loader)
+            stretch, began = self._stretch(each := Pass(settings, identity)), time.monotonic()
+            self.first_fetch = self.first_fetch or began
+            iterator = original(loader)
+            stretch.waited_since(began)
             iterator._scalesweep_pass = each
             return iterator
 
@@ -89,9 +96,12 @@ class Loaders:
             each = vars(iterator).get("_scalesweep_pass")
             if each is None:
                 return original(iterator)
-            with self._fetching(each) as stretch:
+            stretch, began = self._stretch(each), time.monotonic()
+            try:
                 batch, size = self._take(each, lambda: _sized(original(iterator), iterator))
-                stretch.sizes.append(size)
+            finally:
+                stretch.waited_since(began)
+            stretch.sizes.append(size)
             return batch
 
     def _take(self, each: Pass, fetch: Any) -> tuple[Any, int]:
@@ -111,17 +121,10 @@ class Loaders:
             self.meter.disturb()
             return each.held_back.popleft()
 
-    @contextlib.contextmanager
-    def _fetching(self, each: Pass) -> Iterator[_Stretch]:
+    def _stretch(self, each: Pass) -> _Stretch:
         if not self._stretches or self._stretches[-1].what is not each:
             self.note(each)
-        stretch, began = self._stretches[-1], time.monotonic()
-        self.first_fetch = self.first_fetch or began
-        try:
-            yield stretch
-        finally:
-            if threading.current_thread() is threading.main_thread():  # a prefetching thread holds no step up
-                stretch.wait += time.monotonic() - began
+        return self._stretches[-1]
 
     def note(self, what: Pass | str) -> None:
         """The script turns to something else."""
@@ -134,6 +137,10 @@ class Loaders:
             return
         stretches, self._stretches = self._stretches, []
         self._turn += 1
+        if len(stretches) == 1 and stretches[0].what is self.current and self.current.begun:  # the usual step
+            self._delivery.sizes += stretches[0].sizes
+            self._delivery.wait += stretches[0].wait
+            return
         self._find_training(stretches)
         evaluates = False
         for at, stretch in enumerate(stretches):
@@ -179,7 +186,7 @@ def _sized(batch: Any, iterator: Any) -> tuple[Any, int]:
     """The batch and its samples: the indices drawn for it where there are any, else its tensors' rows."""
     drawn = vars(iterator).get("_scalesweep_sizes")
     asked = drawn.popleft() if drawn else None
-    if asked and not isinstance(iterator._dataset, IterableDataset):
+    if asked and iterator._dataset_kind == _DatasetKind.Map:
         return batch, asked
     shapes = [tensor.shape for tensor in batches.tensors(batch) if tensor.dim()]
     rows = Counter(shape[0] for shape in shapes).most_common(1)[0][0] if shapes else asked or 1

@@ -53,7 +53,7 @@ class Watcher:
             self._loaders.settle()
             self._backwards += 1
             self._first_backward = self._first_backward or time.monotonic()
-            if isinstance(tensors, torch.Tensor) and not tensors.dim():
+            if self._steps % 8 == 0 and isinstance(tensors, torch.Tensor) and not tensors.dim():
                 self._losses.append(tensors.detach())
             return original(tensors, *args, **kwargs)
 
