@@ -9,12 +9,10 @@ import socket
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-import yaml
-
 from scalesweep.analysis.errors import InputError, SweepError, redact
+from scalesweep.sweeps import launcher
 from scalesweep.sweeps.placement import Shape
 from scalesweep.trainables import cards, host
 from scalesweep.trainables.job import Invalid
@@ -26,7 +24,6 @@ _EMBEDDED = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
-_LAUNCHER_FILE = "~/ray_bootstrap_config.yaml"  # `ray up` leaves its cluster file here on the head
 
 
 @contextlib.contextmanager
@@ -90,10 +87,12 @@ def _knock(address: str) -> None:
 
 class Cluster:
     def __init__(self, embedded: bool) -> None:
+        import ray
+
         self.embedded = embedded
         self.live: dict[str, Shape] = {}  # by node id
         self._addresses: dict[str, set[str]] = {}
-        self._launcher = {} if embedded else self._launcher_file()
+        self._file = {} if embedded else launcher.cluster_file(ray.get_runtime_context().get_session_name())
 
     def shapes(self) -> Counter[Shape]:
         """Looks at the cluster again. Counts the nodes that an autoscaler may add."""
@@ -104,39 +103,20 @@ class Cluster:
         if not self.embedded:
             self._check_versions([node for node in nodes if node["NodeID"] not in self._addresses])
         counts = Counter(self.live.values())
-        for shape, most in self._addable().items():
+        for shape, most in launcher.most_nodes(self._file).items():
             # Until a node is up, its type may not be known by card.
             same = [live for live in counts if (live.gpus, live.cpus) == (shape.gpus, shape.cpus)]
             shape = same[0] if same and not shape.accelerator else shape
             counts[shape] = max(counts[shape], most)
         return counts
 
-    def _addable(self) -> Counter[Shape]:
-        import ray._private.state
-
-        found: Counter[Shape] = Counter()
-        config = ray._private.state.state.get_cluster_config()
-        groups = [(dict(group.resources), group.max_count) for group in config.node_group_configs] if config else []
-        if not groups and self._launcher.get("provider", {}).get("type") != "local":
-            types = self._launcher.get("available_node_types", {})
-            head = self._launcher.get("head_node_type")
-            groups = [
-                (kind.get("resources", {}), kind.get("max_workers", 0) + (name == head)) for name, kind in types.items()
-            ]
-        for resources, most in groups:
-            found[Shape.of(resources)] += most if most >= 0 else 1000
-        return found
-
-    @staticmethod
-    def _launcher_file() -> dict[str, Any]:
-        path = Path(_LAUNCHER_FILE).expanduser()
-        return dict(yaml.safe_load(path.read_text())) if path.is_file() else {}
-
     def absent(self) -> list[str]:
         """The machines in the cluster file that have not joined."""
-        joined = {address for node in self.live for address in self._addresses.get(node, ())}
-        listed = self._launcher.get("provider", {}).get("worker_ips", [])
-        return [machine for machine in listed if not {machine, _resolve(machine)} & joined]
+        return launcher.absent(self._file, {name for node in self.live for name in self._addresses.get(node, ())})
+
+    def may_gain_gpus(self) -> bool:
+        """KubeRay does not tell a driver which workers its autoscaler could add."""
+        return bool(self.absent()) or (not self.embedded and "RAY_CLUSTER_NAME" in os.environ)
 
     def _check_versions(self, nodes: list[dict[str, Any]]) -> None:
         import ray
@@ -170,10 +150,3 @@ class Cluster:
             if other != shape and other.gpus >= shape.gpus and other.cpus >= shape.cpus
         ]
         return {"ray.io/node-id": f"!in({','.join(sorted(larger))})"} if larger else {}
-
-
-def _resolve(machine: str) -> str:
-    try:
-        return socket.gethostbyname(machine)
-    except OSError:
-        return machine

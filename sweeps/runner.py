@@ -26,7 +26,9 @@ def execute(
     if device not in DEVICES:
         raise InputError(f"--device {device}: unknown device. {suggest(device, DEVICES)}")
     uri = tracking.resolve(mlflow)
-    folder = Folder(out or Path("results", re.sub(r"[/\\\0]|^\.", "_", sweep.name)))
+    folder = Folder(
+        out or Path(os.environ.get("SCALESWEEP_RESULTS", "results"), re.sub(r"[/\\\0]|^\.", "_", sweep.name))
+    )
     asked = {point.id for point in sweep.points}
     with lock.hold(folder):
         record = Record(sweep, folder)
@@ -51,8 +53,8 @@ def _measure(
         progress.note(f"{machine} is in the cluster file but has not joined. See `ray monitor cluster.yaml`.")
     if device == "cuda" and not has_gpus:
         raise InputError("--device cuda: no node has a GPU. Check `nvidia-smi`, or pass --device cpu.")
-    if device == "auto" and not has_gpus and ray.absent():
-        raise SweepError("No node that has joined has a GPU. Wait for the others, or pass --device cpu.")
+    if device == "auto" and not has_gpus and ray.may_gain_gpus():
+        raise SweepError("No node that has joined has a GPU, but others may. Start one first, or pass --device cpu.")
     nodes = Nodes(shapes, "cuda" if has_gpus and device != "cpu" else "cpu", sweep.pack)
     unnamed = any(point.settings["accelerator"] is None for point in sweep.points)
     record.require({"device": nodes.device} | ({"accelerator": nodes.usual} if unnamed and nodes.usual else {}))

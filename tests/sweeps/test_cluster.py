@@ -1,0 +1,251 @@
+"""Two real Ray nodes on this machine, and the faults that must lose no finished trial."""
+
+import contextlib
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import yaml
+from ray.autoscaler._private.util import validate_config
+from ray.cluster_utils import Cluster
+
+from scalesweep.analysis import load
+from scalesweep.analysis.folder import Folder
+from scalesweep.analysis.store import Store
+from scalesweep.sweeps import shipping, spec
+from scalesweep.trainables.host import free_port
+from support import BRIEF, HERE, KNOWN, ROOT, SCALESWEEP, alive, notes, scalesweep, until, write_sweep
+from support.services import mlflow_server, runs, serving
+
+SMALL = {"num_cpus": 1, "object_store_memory": 2**27}
+GATED = """
+import os, time
+from pathlib import Path
+from known import sleepy
+
+def build(tag, gate):
+    '''The trial tagged 0 waits for as long as the gate is there.'''
+    Path(gate).with_name(f"began-{tag}-{os.getpid()}").touch()
+    while tag == 0 and Path(gate).exists():
+        time.sleep(0.05)
+    return sleepy()
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    head = SMALL | {"resources": {"accelerator_type:OLD": 1}, "include_dashboard": True, "dashboard_port": free_port()}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    cluster.add_node(**SMALL, resources={"accelerator_type:NEW": 1})
+    yield cluster
+    cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def empty_store(tmp_path_factory):
+    path = tmp_path_factory.mktemp("store") / "mlflow.db"
+    subprocess.run([sys.executable, "-c", f"import mlflow; mlflow.MlflowClient('sqlite:///{path}')"], cwd=path.parent)
+    return path
+
+
+@pytest.fixture
+def run(cluster, tmp_path, empty_store):
+    shutil.copy(empty_store, tmp_path)
+
+    def arguments(*more):
+        return ["run", "mine.yaml", "--address", cluster.address, "--device", "cpu", *more]
+
+    def run(*more, expect=0, **options):
+        done = scalesweep(*arguments(*more), cwd=tmp_path, **options)
+        assert done.returncode == expect and "Traceback" not in done.stderr, done.stderr
+        return done
+
+    @contextlib.contextmanager
+    def started(*more):
+        piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen([*SCALESWEEP, *arguments(*more)], cwd=tmp_path, **piped) as driver:
+            try:
+                yield driver
+            finally:
+                driver.kill()
+
+    run.started = started
+    return run
+
+
+def trials(folder):
+    return pd.read_parquet(folder / "results/mine/trials.parquet")
+
+
+def gated(folder, tags, **content):
+    shutil.copy(KNOWN, folder)
+    (folder / "train.py").write_text(GATED)
+    (folder / "gate").touch()
+    write_sweep(folder, workload="train.py:build", params={"tag": tags, "gate": str(folder / "gate")}, **content)
+
+
+def blocked_rank(folder):
+    return int(until(lambda: list(folder.glob("began-0-*")))[0].name.rpartition("-")[2])
+
+
+def stored(folder):
+    return Store.open(Folder(folder / "results/mine")).rows
+
+
+def test_one_trial_spans_nodes_and_accelerators_are_swept_apart(run, tmp_path):
+    grid = {"gpus": [1, 2], "accelerator": [None, "OLD", "NEW", "NONE"]}
+    exclude = [{"gpus": 2, "accelerator": ["OLD", "NEW", "NONE"]}, {"gpus": 1, "accelerator": [None]}]
+    write_sweep(tmp_path, "observed", grid=grid, exclude=exclude, params={"log": str(tmp_path)}, diagnose=True)
+    run()
+    rows = trials(tmp_path)
+    (spanning,) = rows[rows["gpus"] == 2].itertuples()
+    assert (spanning.status, spanning.nodes) == ("ok", 2) and notes(tmp_path, 1)[0]["exchanges"] == 0
+    assert notes(tmp_path, 1)[-1]["weights"] in [each["weights"] for each in notes(tmp_path, 0)]
+    single = rows[rows["gpus"] == 1].set_index("accelerator")["status"]
+    assert single.to_dict() == {"OLD": "ok", "NEW": "ok", "NONE": "skipped"}
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_after_a_stopped_driver_the_same_command_does_only_what_is_missing(run, tmp_path, stop, status):
+    gated(tmp_path, [0, 1, 2])
+    with run.started() as driver:
+        rank = blocked_rank(tmp_path)
+        until(lambda: len(stored(tmp_path)) == 2)  # so trials do run side by side
+        assert "Another sweep is writing" in run(expect=2).stderr
+        family = [child.pid for child in psutil.Process(driver.pid).children()]
+        driver.send_signal(stop)
+        assert driver.wait() == status and "Traceback" not in driver.stdout.read()
+    until(lambda: not any(map(alive, [rank, *family])))
+    assert len(load(tmp_path / "results/mine")) == 2
+    _, parent, children = runs(tmp_path)
+    assert parent.info.status == "KILLED" and [each.info.status for each in children.values()] == ["FINISHED"] * 2
+
+    (tmp_path / "gate").unlink()
+    run("--set", "params.tag=[0,1,2,3]")
+    assert sorted(path.name.split("-")[1] for path in tmp_path.glob("began-*")) == ["0", "0", "1", "2", "3"]
+    _, parent, children = runs(tmp_path)
+    assert sorted(children) == sorted(trials(tmp_path)["trial"]) and len(children) == 4
+    assert {each.info.status for each in [parent, *children.values()]} == {"FINISHED"}
+    assert pd.read_parquet(tmp_path / "results/mine/steps.parquet").groupby(["trial", "step"]).size().max() == 1
+
+
+def test_a_lost_nodes_trial_runs_again_elsewhere(run, cluster, tmp_path):
+    doomed = cluster.add_node(**SMALL | {"num_cpus": 2})  # the largest node is used first
+    gated(tmp_path, [0])
+    with run.started() as driver:
+        rank = blocked_rank(tmp_path)
+        cluster.remove_node(doomed, allow_graceful=False)
+        until(lambda: not alive(rank))
+        (tmp_path / "gate").unlink()
+        assert "will run again" in driver.communicate()[0] and driver.returncode == 0
+    assert list(trials(tmp_path)["status"]) == ["ok"] and len(list(tmp_path.glob("began-*"))) == 2
+
+
+def test_an_mlflow_outage_loses_nothing_and_leaks_no_password(run, tmp_path):
+    gated(tmp_path, [0, 1])
+    with (
+        mlflow_server(tmp_path) as (url, server),
+        run.started("--mlflow", url.replace("//", "//me:hunter2@")) as driver,
+    ):
+        until(lambda: (tmp_path / "results/mine/trials.parquet").exists() and stored(tmp_path))
+        until(lambda: runs(url)[2])
+        os.killpg(server.pid, signal.SIGKILL)
+        (tmp_path / "gate").unlink()
+        output = driver.communicate()[0]
+    assert driver.returncode == 0 and "scalesweep report" in output and "me:***@" in output and "hunter2" not in output
+    assert list(trials(tmp_path)["status"]) == ["ok", "ok"]
+    assert scalesweep("report", "results/mine", "--mlflow", "mlflow.db", cwd=tmp_path).returncode == 0
+    _, parent, children = runs(tmp_path)
+    assert [each.info.status for each in [parent, *children.values()]] == ["FINISHED"] * 3
+
+
+def test_a_full_disk_is_a_clear_error_and_leaves_the_files_readable(run, tmp_path):
+    gated(tmp_path, [0, 1])
+    with run.started() as driver:
+        until(lambda: (tmp_path / "results/mine/trials.parquet").exists() and len(trials(tmp_path)))
+        resource.prlimit(driver.pid, resource.RLIMIT_FSIZE, (1000, 1000))  # writes now fail part of the way through
+        (tmp_path / "gate").unlink()
+        output = driver.communicate()[0]
+    assert driver.returncode == 1 and "Finished trials are kept" in output and "Traceback" not in output
+    assert len(trials(tmp_path)) == len(load(tmp_path / "results/mine")) == 1
+
+
+def test_results_go_to_s3_and_resume_from_there(run, tmp_path, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_EC2_METADATA_DISABLED"):
+        monkeypatch.setenv(name, "true")
+    write_sweep(tmp_path, params={"tag": [1, 2]})
+    with serving("moto.server", cwd=tmp_path) as (url, _):
+        import boto3
+
+        boto3.client("s3", endpoint_url=url, region_name="us-east-1").create_bucket(Bucket="sweeps")
+        out = f"s3://me:hunter2@sweeps/mine?region=us-east-1&scheme=http&endpoint_override={url[7:]}"
+        first, again = run("--out", out), run("--out", out)
+        assert "0 trials to run" in again.stderr and "hunter2" not in first.stdout + first.stderr
+        assert list(load(out)["status"]) == ["ok", "ok"] and len(runs(tmp_path)[2]) == 2
+
+
+def test_ray_job_submit_runs_a_script_across_nodes(cluster, tmp_path, empty_store):
+    (study := tmp_path / "study").mkdir()
+    shutil.copy(HERE / "scripts/train.py", study)
+    shutil.copy(empty_store, tmp_path)
+    options = ["--out", tmp_path / "out", "--mlflow", tmp_path / "mlflow.db", "--device", "cpu"]
+    options += ["--set", "grid.gpus=2", "--set", "repeats=1", "--set", f"measure={json.dumps(BRIEF)}"]
+    submit = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", f"http://{cluster.webui_url}"]
+    command = [*SCALESWEEP, "run", *options, "--", "python", "train.py", "--habit", "ddp"]
+    done = subprocess.run([*submit, "--working-dir", study, "--", *command], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert load(tmp_path / "out")[["sweep", "status", "nodes", "global_batch"]].values.tolist() == [
+        ["train", "ok", 2, 8]
+    ]
+    assert "said:" in next(tmp_path.glob("out/logs/*")).read_text()
+
+
+def test_a_workload_that_cannot_be_imported_stops_the_sweep(run, tmp_path):
+    (tmp_path / "train.py").write_text("import no_such_package\ndef build(): ...\n")
+    write_sweep(tmp_path, workload="train.py:build")
+    assert "no_such_package" in run(expect=2).stderr
+
+
+def test_a_node_with_another_version_is_named(run, cluster, tmp_path, monkeypatch):
+    (info := tmp_path / "old/scalesweep-0.0.1.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: scalesweep\nVersion: 0.0.1\n")
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(info.parent))
+        old = cluster.add_node(**SMALL)
+    write_sweep(tmp_path)
+    try:
+        assert "has scalesweep version 0.0.1" in run(expect=1).stderr
+    finally:
+        cluster.remove_node(old)
+
+
+def test_code_travels_without_the_data_and_results_beside_it(tmp_path):
+    study = tmp_path / "study"
+    files = ["train.py", "lib/nets.py", "conf/a.yaml", "data/0.jpg", "weights.pt", "results/x/a.py", ".env"]
+    for name in files:
+        (study / name).parent.mkdir(parents=True, exist_ok=True)
+        (study / name).write_text("def build(): ...")
+    code = shipping.gather(spec.load(study / write_sweep(study, workload="train.py:build"), {}).target, travels=True)
+    assert code.place(tmp_path / "node") == study
+    shutil.rmtree(study)
+    copy = code.place(tmp_path / "node")
+    assert {str(path.relative_to(copy)) for path in copy.rglob("*.*")} == {*files[:3], "mine.yaml"}
+
+
+@pytest.mark.parametrize("name", ["cluster.yaml", "docs/cluster-aws.yaml"])
+def test_cluster_files_fit_rays_schema(name):
+    config = yaml.safe_load((ROOT / name).read_text())
+    if config["provider"]["type"] == "local":
+        from ray.autoscaler._private.local.config import prepare_local
+
+        config, _ = prepare_local(config)
+    validate_config(config)
+    assert config["auth_mode"] == "token" and "--host 127.0.0.1" in config["head_start_ray_commands"][-1]
