@@ -10,9 +10,12 @@ def diagnose(trials: pd.DataFrame) -> pd.DataFrame:
     """For each trial: the share of the step in each part, and what follows from that. NaN without a diagnosis."""
     step = trials["step_ms"]
     # Each probe removes a cost, so none can truly be slower than the one before; noise may say otherwise.
-    fed = np.minimum(trials["replay_host_ms"], step)
-    placed = np.minimum(trials["replay_device_ms"], fed)
-    alone = np.minimum(trials["replay_alone_ms"], placed)
+    # And without workers to compete for the cores, input costs no more than the wait: the rest is the host's drift.
+    unaided = (trials["workers"].fillna(0) == 0).astype(bool)
+    least = (step - trials["wait_ms"] - trials["restart_ms"]).where(unaided, 0)
+    fed = np.minimum(np.maximum(trials["replay_host_ms"], least), step)
+    placed = fed * np.minimum(trials["replay_device_ms"] / trials["replay_host_ms"], 1)
+    alone = placed * np.minimum(trials["replay_alone_ms"] / trials["replay_device_ms"], 1)
 
     # A script has no replays. Waiting for data costs only as much as the card did not spend on queued kernels.
     watched = trials["flags"].fillna("").str.contains("watched")

@@ -14,8 +14,9 @@ _COLUMNS = ["axis", "value", "against", "pairs", "ratio", "ratio_low", "ratio_hi
 _INTERACTION = 1.05  # effects closer than this are not worth telling apart, however certain
 
 
-def swept(summary: pd.DataFrame) -> list[str]:
+def swept(summary: pd.DataFrame, skipped: bool = False) -> list[str]:
     """The settings that differ between points, less those that only follow from others."""
+    summary = summary if skipped else summary[summary["status"] != "skipped"]
     names = [
         name
         for name in (*setting_names(summary.columns), "card")

@@ -36,7 +36,7 @@ def _text(value: object) -> str:
 
 def failures(summary: pd.DataFrame) -> pd.DataFrame:
     """The points without a figure, those with the same reason together."""
-    points = summary[summary["status"] != "ok"].assign(label=lambda frame: labels(frame, swept(summary)))
+    points = summary[summary["status"] != "ok"].assign(label=lambda frame: labels(frame, swept(summary, True)))
     groups = points.groupby(["status", points["error"].fillna("")], sort=False)["label"]
     rows = [
         (status, group.iloc[0] + (f" and {len(group) - 1} more" if len(group) > 1 else ""), error)

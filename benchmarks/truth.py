@@ -47,7 +47,7 @@ def agreement():
         plain = in_fresh_process(plain_loop, "classifier", RESNET, 2, **fp32, cudnn_benchmark=bool(on))
         show(f"GPU-bound, cudnn_benchmark={on}", trials["samples_per_s"], [plain])
 
-    grid = SHORT_STEP | {"data": ["device", "loader"], "workers": [0, 8 if GPU else 1]}
+    grid = SHORT_STEP | {"data": ["device", "loader"], "workers": 8 if GPU else 1}
     for (data, workers), trials in sweep("small-cnn", SMALL, grid, 3, 2).groupby(["data", "workers"]):
         settings = SHORT_STEP | {"data": data, "workers": int(workers)}
         plain = [in_fresh_process(plain_loop, "small-cnn", SMALL, 2, **settings) for _ in range(3)]

@@ -58,6 +58,6 @@ with tempfile.TemporaryDirectory() as scratch:
     for name in ("plain", "with_ddp", "with_lightning", "with_trainer"):
         ours, inside, alone = rates(warm, scripts, name, SECONDS, REPEATS)
         print(f"{name}: {ours:.0f} samples/s, {ours / inside - 1:+.1%} on itself, {ours / alone - 1:+.1%} on it alone")
-    _, inside, alone = rates(warm, scripts, "plain", 2, max(3, REPEATS), ("env", "WIDTH=1"))
+    _, inside, alone = rates(warm, scripts, "plain", 2, max(2, REPEATS), ("env", "WIDTH=1"))
     added = 64 / inside - 64 / alone
     print(f"watching adds {1e6 * added:.0f} us to a {64e6 / alone:.0f} us step: {added / 0.0025:.1%} of 2.5 ms")

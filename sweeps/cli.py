@@ -1,6 +1,7 @@
 """The command line. Heavy imports wait until the input has been checked."""
 
 import contextlib
+import os
 import signal
 import sys
 from pathlib import Path
@@ -58,6 +59,9 @@ def run(
     loaded = _load(sweep, assignments)
     from scalesweep.sweeps.runner import execute
 
+    if "working_dir_files" in Path.cwd().parts:  # a Ray job's folder is temporary, and results must outlast it
+        (home := Path.home() / "scalesweep").mkdir(exist_ok=True)
+        os.chdir(home)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         result = execute(loaded, out, device, address, mlflow)

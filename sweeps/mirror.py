@@ -38,7 +38,10 @@ class Mirror:
         experiment = client.get_experiment_by_name(manifest.name)
         if experiment and experiment.lifecycle_stage == "deleted":
             raise RuntimeError(f"the experiment '{manifest.name}' is deleted; restore it, or use another store")
-        self._experiment = experiment.experiment_id if experiment else client.create_experiment(manifest.name)
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its GenAI pages
+        self._experiment = (
+            experiment.experiment_id if experiment else client.create_experiment(manifest.name, tags=kind)
+        )
         self._tags = {"scalesweep.sweep": manifest.sweep_id}
         self._runs: dict[str, Any] = {}  # by trial; the parent is ""
         page = None

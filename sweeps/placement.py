@@ -86,6 +86,8 @@ class Nodes:
             if settings["strategy"] == "dp"
             else f" on {settings['nodes']} nodes" * bool(settings["nodes"])
         )
+        if settings["gpus"] > sum(count * self._size(shape) for shape, count in held.items()):
+            where = ""
         need = "CPU ranks" if self.device == "cpu" else "GPUs"
         return f"It needs {settings['gpus']} {need}{where}; the cluster has {have or 'none'}."
 

@@ -9,4 +9,6 @@ grid:
   cudnn_benchmark: [false, true]
 params:
   deformable: [true, false]
+exclude:
+  - {precision: tf32, cudnn_benchmark: true}
 measure: {max_seconds: 4}

@@ -9,4 +9,6 @@ grid:
   precision: tf32
 params:
   freeze: [false, true]
+exclude:
+  - {freeze: true, workers: [2, 8]}
 measure: {max_seconds: 4, tolerance: 0.02}

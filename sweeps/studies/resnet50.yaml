@@ -6,9 +6,9 @@ grid:
   workers: [4, 12]
   precision: [fp32, bf16]
   cudnn_benchmark: [false, true]
-exclude:  # one probe of the memory limit is enough
-  - {batch_per_gpu: 1024, workers: 4}
+exclude:  # to stay within ten minutes on one GPU
+  - {batch_per_gpu: [64, 1024], workers: 4}
+  - {batch_per_gpu: [64, 1024], cudnn_benchmark: true}
   - {batch_per_gpu: 1024, precision: bf16}
-  - {batch_per_gpu: 1024, cudnn_benchmark: true}
-  - {batch_per_gpu: 64, workers: 4}
+  - {workers: 4, cudnn_benchmark: true}
 measure: {max_seconds: 4, tolerance: 0.02}

@@ -261,14 +261,14 @@ class Huge(Dataset):
         return torch.zeros(2**16, 4)
 
 
-def on_card(matmuls=8, size=4096, batch_mib=0, host_s=0.0):
+def on_card(passes=24, batch_mib=0, host_s=0.0):
     """A fixed amount of kernel time, with a planted copy or a planted pause on the host."""
     row = torch.zeros(max(1, batch_mib << 18))
-    square = torch.randn(size, size, device="cuda", dtype=torch.bfloat16)
+    large = torch.randn(2**28, device="cuda")  # dense matmuls would hit the power limit, and slow down once cured
 
     def loss(model, batch):
-        for _ in range(matmuls):
-            square @ square
+        for _ in range(passes):
+            large.neg_()
         if host_s:
             torch.cuda.synchronize()
             spin(host_s)

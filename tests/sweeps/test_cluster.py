@@ -162,7 +162,8 @@ def test_an_mlflow_outage_loses_nothing_and_leaks_no_password(run, tmp_path):
         output = driver.communicate()[0]
     assert driver.returncode == 0 and "scalesweep report" in output and "me:***@" in output and "hunter2" not in output
     assert list(trials(tmp_path)["status"]) == ["ok", "ok"]
-    assert scalesweep("report", "results/mine", "--mlflow", "mlflow.db", cwd=tmp_path).returncode == 0
+    with mlflow_server(tmp_path) as (url, _):
+        assert scalesweep("report", "results/mine", "--mlflow", url, cwd=tmp_path).returncode == 0
     _, parent, children = runs(tmp_path)
     assert [each.info.status for each in [parent, *children.values()]] == ["FINISHED"] * 3
 
@@ -247,5 +248,5 @@ def test_cluster_files_fit_rays_schema(name):
         from ray.autoscaler._private.local.config import prepare_local
 
         config, _ = prepare_local(config)
-    validate_config(config)
+    validate_config({"cluster_synced_files": []} | config)  # `ray up` fills that in
     assert config["auth_mode"] == "token" and "--host 127.0.0.1" in config["head_start_ray_commands"][-1]

@@ -13,8 +13,8 @@ LONGER = {"min_seconds": 1, "max_seconds": 2}
         ("sleepy", {"step_s": 0.1, "sample_s": 0.01}, "step_s", {}, "compute"),
         ("sleepy", {"step_s": 0.1, "sample_s": 0.02}, "step_s", {"workers": 2}, "compute"),
         ("sleepy", {"step_s": 0.08, "exchange_s": 0.12}, "exchange_s", {"gpus": 2}, "communication"),
-        pytest.param("on_card", {"matmuls": 48, "batch_mib": 256}, "batch_mib", {}, "transfer", marks=pytest.mark.gpu),
-        pytest.param("on_card", {"matmuls": 48, "host_s": 0.02}, "host_s", {}, "host", marks=pytest.mark.gpu),
+        pytest.param("on_card", {"batch_mib": 384}, "batch_mib", {}, "transfer", marks=pytest.mark.gpu),
+        pytest.param("on_card", {"host_s": 0.03}, "host_s", {}, "host", marks=pytest.mark.gpu),
     ],
 )
 def test_planted_causes(trial, function, params, cure, grid, verdict):
