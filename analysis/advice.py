@@ -11,7 +11,7 @@ def next_step(point: Any, summary: pd.DataFrame) -> str:
     def untried(axis: str, *values: Any) -> bool:
         return not summary[axis].isin(values).any()
 
-    cuda, ran = point["device"] == "cuda", summary[summary["status"] == "ok"]
+    cuda, ran = point["device"] == "cuda", summary[summary["status"].isin(["ok", "pruned"])]
     room = not (summary["status"] == "oom").any() and not 2 * point["peak_memory_gib"] > point["card_memory_gib"]
     larger = (room, f"Try batch_per_gpu: {2 * ran['batch_per_gpu'].max()}, to spread each step's fixed costs.")
     compiled = (untried("compile", True), "Try compile: true.")

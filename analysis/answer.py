@@ -24,13 +24,14 @@ def answer(summary: pd.DataFrame, manifest: Manifest) -> dict[str, str]:
     points = points.sort_values("gpu_hours_per_million", kind="stable") if by_cost else points
     best = _plain(points.iloc[0])
     place = "CPU ranks, not GPUs" if best["device"] == "cpu" else best["card"]
+    searched = bool((summary["search_samples_per_s"].notna() & (summary["status"] == "pruned")).any())
     found = {
         "Cheapest" if by_cost else "Fastest": f"{best['label']}: {_speed(best)} on {place}.",
-        "How sure": _certainty(points, by_cost),
+        "How sure": _searched(best, summary, by_cost) if searched else _certainty(points, by_cost),
     }
     first = points[points["point"] == manifest.first_point]
     if len(first) and len(points) > 1:
-        found |= _gain(best, _plain(first.iloc[0]), points)
+        found |= _gain(best, _plain(first.iloc[0]), points, searched)
     if best["bottleneck"]:
         found |= {"Limit": _limit(best), "Next": advice.next_step(best, summary)}
     if trend := _trend(summary, best["point"]):
@@ -70,7 +71,18 @@ def _certainty(points: pd.DataFrame, by_cost: bool) -> str:
     return f"Ahead of the next, {rest['label'].iloc[0]}, by {digits.times(lead[0], low[0], high[0])}."
 
 
-def _gain(best: Any, first: Any, points: pd.DataFrame) -> dict[str, str]:
+def _searched(best: Any, summary: pd.DataFrame, by_cost: bool) -> str:
+    looks = summary["search_samples_per_s"] / (summary["gpus"].astype(float) if by_cost else 1)
+    mine = summary["point"] == best["point"]
+    text = f"Chosen by brief looks at {looks.count()} of {len(summary)} points, then measured afresh."
+    if looks[mine].isna().all():
+        return text
+    second = looks[~mine].idxmax()
+    name, ratio = labels(summary.loc[[second]], swept(summary))[0], looks[second] / looks[mine].max()
+    return f"{text} In those looks the next, {name}, reached {digits.times(ratio)} of it."
+
+
+def _gain(best: Any, first: Any, points: pd.DataFrame, searched: bool) -> dict[str, str]:
     def over_first(point: Any) -> str:
         value, low, high = map(float, intervals.ratio(point, first))
         return digits.times(value, low, high) + (", a tie," if low <= 1 <= high else "")
@@ -82,7 +94,7 @@ def _gain(best: Any, first: Any, points: pd.DataFrame) -> dict[str, str]:
     changed += ["precision"] * (best["precision"] != first["precision"])
     if changed:
         found["Caution"] = f"A new {' and '.join(changed)} may change convergence, which was not measured."
-    if "batch size" in changed:
+    if "batch size" in changed and not searched:  # a search did not look for the best at each batch
         own = _plain(points[points["global_batch"] == first["global_batch"]].iloc[0])
         gain = "the first point itself" if own["point"] == first["point"] else f"{over_first(own)} over the first point"
         found["At your batch"] = f"{own['label']}: {digits.rate(own)} samples/s, {gain}."

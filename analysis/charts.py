@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from scalesweep.analysis.axes import BATCH_AXES
 from scalesweep.analysis.diagnosis import PARTS
@@ -19,21 +20,15 @@ from scalesweep.analysis.influence import labels, swept
 from scalesweep.analysis.series import scaling
 
 _SERIES, _BARS = 6, 12
-_COLOURS = [
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#56b4e9",
-    "#d55e00",
-]  # Okabe and Ito's, safe for colour blindness
+# Okabe and Ito's, safe for colour blindness.
+_COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]
 _STYLE = {
     "text.parse_math": False,
     "svg.fonttype": "none",
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.cycler(color=_COLOURS),
+    "axes.prop_cycle": cycler(color=_COLOURS),
     "legend.frameon": False,
 }
 

@@ -39,7 +39,7 @@ def compare(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
         raise InputError("The sweeps share no measured point. Run the same sweep file on both sides.")
     left, right = left.loc[shared], right.loc[shared]
 
-    ratio, low, high = intervals.ratio(right, left, intervals.ALPHA / len(shared))  # Bonferroni
+    ratio, low, high = intervals.ratio(right, left, jointly=True)
     moved = pd.DataFrame({part: right[f"{part}_ms"] - left[f"{part}_ms"] for part in PARTS})
     changed = moved.abs().fillna(0).idxmax(axis=1)
     working = shared.isin(sound(right).index)

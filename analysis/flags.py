@@ -1,7 +1,12 @@
 """What each flag says about a figure, and what to do about it."""
 
+import re
+from typing import Any
+
 import pandas as pd
 
+SEARCH, FIT = "search", "fit"
+SLOWER = "The search tried it, and found a better point."
 FLAGS = {
     "unsteady": "The rate had not settled within the tolerance. Raise measure.max_seconds or repeats.",
     "single_repeat": "One repeat gives no interval. Set repeats to 3 or more.",
@@ -19,6 +24,8 @@ FLAGS = {
     "memory_growing": "Memory rose throughout the window. Look for tensors kept from step to step.",
     "straggler": "One rank keeps the others waiting. Check the card and data of `straggler_rank`.",
     "restart_estimated": "No epoch ended in time, so its restart is costed from the first. Raise measure.max_seconds.",
+    SEARCH: "A brief look of `search: best`, which luck may have inflated. Run again to finish the search.",
+    FIT: "A few steps, to see whether the batch trains. Put that batch in the grid for a figure.",
     "cut_short": "The search ended the trial early as clearly slower. Run the full grid for a firm figure.",
     "probes_failed": "The figure stands, but the diagnosis did not finish. Read the trial's log.",
     "watched": "A script is seen from outside: transfer and communication are not told from the rest. "
@@ -26,6 +33,14 @@ FLAGS = {
     "no_effect": "The setting named changes nothing on this device or model. Leave it out.",
 }
 _UNSOUND = "nonfinite_loss|skipped_steps|shared_card"
+
+
+def has(row: Any, flag: str) -> bool:
+    return flag in row["flags"].split(",")
+
+
+def is_sound(row: Any) -> bool:
+    return not re.search(_UNSOUND, row["flags"])
 
 
 def sound(summary: pd.DataFrame) -> pd.DataFrame:

@@ -108,7 +108,7 @@ def _beyond(series: pd.DataFrame, count: int, per_node: float) -> _Loss:
         fast, slow = (
             _network_loss(series.iloc[-1], count if strong else last, link) for link in (_FAST_LINK, _SLOW_LINK)
         )
-        expected, most = expected + (fast or 0), most + (0.14 if slow is None else max(slow, 0.05))
+        expected, most = expected + (fast or 0), most + (0.18 if slow is None else max(slow, 0.05))
     return _Loss(expected, least, most)
 
 

@@ -50,11 +50,11 @@ def scaling(summary: pd.DataFrame) -> pd.DataFrame:
             name = label({name: rows[group[-1]][name] for name in (held, *shown)})
             members += [(at, group[0], kind, name, _worthwhile([rows[at] for at in group])) for at in group]
 
-    at, base, kinds, names, worthwhile = (
+    own, base, kinds, names, worthwhile = (
         (list(column) for column in zip(*members, strict=True)) if members else [[]] * 5
     )
-    top, bottom = points.iloc[at], points.iloc[base]
-    gains = [np.where(np.equal(at, base), 1.0, value) for value in intervals.ratio(top, bottom)]
+    top, bottom = points.iloc[own], points.iloc[base]
+    gains = [np.where(np.equal(own, base), 1.0, value) for value in intervals.ratio(top, bottom)]
     growth = top["gpus"].to_numpy(float) / bottom["gpus"].to_numpy(float)
     values = [bottom["gpus"].to_numpy(float), *gains, *(gain / growth for gain in gains)]
     return top[["point", "gpus", "nodes", *BATCH_AXES, *_RATES]].assign(

@@ -6,7 +6,7 @@ import pandas as pd
 
 from scalesweep.analysis import diagnosis, intervals, series
 from scalesweep.analysis.errors import InputError
-from scalesweep.analysis.flags import sound
+from scalesweep.analysis.flags import SEARCH, SLOWER, sound
 from scalesweep.analysis.folder import Folder
 from scalesweep.analysis.schema import ENVIRONMENT, FIGURES, PROBES, Columns, setting_names
 from scalesweep.analysis.store import Store
@@ -18,6 +18,7 @@ DERIVED: Columns = {
     "repeats": (int, "trials behind the figure"),
     "samples_per_s_low": (float, "95% interval over the repeats, with `_high`; null for one repeat"),
     "samples_per_s_sd": (float, "standard deviation over the repeats"),
+    "search_samples_per_s": (float, "what `search: best` saw in its brief looks; rough"),
     "speedup": (float, "against the same settings on `baseline_gpus`, with `_low` and `_high`"),
     "efficiency": (float, "speed-up over the growth in GPUs, 1 is ideal; with `_low` and `_high`"),
     "speedup_scaling": (str, "the series those two come from"),
@@ -51,7 +52,13 @@ def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:
 
 def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> pd.DataFrame:
     """Fastest first. Trials on different cards are never pooled."""
-    trials = trials.assign(flags=trials["flags"].fillna(""), order=trials["status"].map(_STATUS_ORDER.index))
+    trials = trials.assign(flags=trials["flags"].fillna(""))
+    # The looks that chose a winner would inflate it. They count only while a search has nothing else.
+    looks = trials["flags"].str.contains(SEARCH)
+    trials["look"] = trials["samples_per_s"].where(looks)
+    if ((trials["status"] == "ok") & ~looks).any():
+        trials.loc[looks, ["status", "error"]] = ["pruned", SLOWER]
+    trials["order"] = trials["status"].map(_STATUS_ORDER.index)
     trials = trials.sort_values(["order", "repeat"], kind="stable")
     # A trial that died may not know its card. It belongs with the point's other repeats.
     trials["card"] = trials["card"].fillna(trials.groupby("point")["card"].transform("first"))
@@ -67,6 +74,7 @@ def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> 
     points["samples_per_s"] = rate["mean"]
     low, high = intervals.mean_interval(rate["mean"], rate["std"], rate["count"])
     points = points.assign(samples_per_s_low=low, samples_per_s_high=high, samples_per_s_sd=rate["std"])
+    points["search_samples_per_s"] = trials.groupby("key")["look"].mean()
     points = points.join(measured[[name for name in FIGURES if name != "samples_per_s"]].mean())
     points[_PEAKS] = measured[_PEAKS].max()
     points["step_ms"] = 1000 / points["steps_per_s"]

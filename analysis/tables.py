@@ -37,10 +37,12 @@ def _text(value: object) -> str:
 def failures(summary: pd.DataFrame) -> pd.DataFrame:
     """The points without a figure, those with the same reason together."""
     points = summary[summary["status"] != "ok"].assign(label=lambda frame: labels(frame, swept(summary, True)))
-    groups = points.groupby(["status", points["error"].fillna("")], sort=False)["label"]
+    points = points.sort_values("search_samples_per_s", ascending=False, kind="stable").fillna({"error": ""})
+    kinds = points["error"].str.replace(r"\d[\d.]*( [KMG]iB| bytes)?", "", regex=True)
+    kinds = kinds.where(points["status"].isin(["oom", "pruned"]), points["error"])  # these differ in figures alone
     rows = [
-        (status, group.iloc[0] + (f" and {len(group) - 1} more" if len(group) > 1 else ""), error)
-        for (status, error), group in groups
+        (status, group["label"].iloc[0] + f" and {len(group) - 1} more" * (len(group) > 1), group["error"].iloc[0])
+        for (status, _), group in points.groupby(["status", kinds], sort=False)
     ]
     rows.sort(key=lambda row: row[0] in ("skipped", "pruned"))
     return pd.DataFrame(rows, columns=["status", "points", "reason"])

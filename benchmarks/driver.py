@@ -34,9 +34,7 @@ def measure(count):
     )
     whole = ended - trials["started_at_s"].min() - trials["trial_s"].sum()
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(
-        f"{count} trials: {1000 * whole / count:.0f} ms each, {1000 * between / count:.0f} in gaps; {memory:.2f} GiB"
-    )
+    print(f"{count} trials: {1000 * whole / count:.0f} ms each, {1000 * between / count:.0f} in gaps; {memory:.2f} GiB")
 
 
 if __name__ == "__main__":

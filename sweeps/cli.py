@@ -92,6 +92,10 @@ def plan(sweep: Target, assignments: Set = None) -> None:
         f"About {least:,.1f} to {most:,.1f} minutes on one node, allowing 3 s to start each trial, plus slow warm-ups. "
         "Points that the cluster cannot hold will be skipped."
     )
+    if loaded.search == "best":
+        terminal.say("That is for the full grid. `search: best` runs a part of it, and the larger the grid the less.")
+    if sought := sum(point.settings["batch_per_gpu"] == grid.MAX for point in points):
+        terminal.say(f"Finding {sought} largest batches adds up to about {15 * sought} short trials.")
 
 
 @app.command()

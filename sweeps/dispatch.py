@@ -3,17 +3,18 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from scalesweep.analysis.axes import AXES
 from scalesweep.analysis.errors import InputError, SweepError
+from scalesweep.analysis.flags import FIT, SEARCH
 from scalesweep.sweeps import command, grid
 from scalesweep.sweeps.cluster import Cluster
 from scalesweep.sweeps.placement import Nodes, Placement
 from scalesweep.sweeps.progress import Progress
 from scalesweep.sweeps.schedule import Row, Schedule, Task
 from scalesweep.sweeps.spec import Sweep
-from scalesweep.trainables.job import Job
+from scalesweep.trainables.job import Job, Measure
 from scalesweep.trainables.trial import Outcome
 
 _ATTEMPTS = 3  # at a trial whose node or actor is lost
@@ -37,16 +38,18 @@ class Dispatcher:
         nodes: Nodes,
         progress: Progress,
         save: Callable[[Task, Outcome, Placement | None], Row],
+        seconds_left: Callable[[], float],
     ) -> None:
         self.cluster, self.nodes = cluster, nodes
         self._sweep, self._schedule, self._progress, self._save = sweep, schedule, progress, save
+        self._seconds_left = seconds_left
+        self._has_figure = False
         self._swept = tuple(grid.swept(sweep.points))
         self._waiting: list[Task] = []
         self._running = 0
         self._losses: Counter[str] = Counter()
         self._modes: dict[tuple[int, str], str | None] = {}
         self._looked = self._noticed = self._active = time.monotonic()
-        self._deadline = progress.began + (sweep.budget_seconds or float("inf"))
 
     def has_work(self) -> bool:
         """Whether anything is running or still to start."""
@@ -55,7 +58,7 @@ class Dispatcher:
         return bool(self._running or self._waiting or self._pull())
 
     def _over_budget(self) -> bool:
-        return time.monotonic() > self._deadline
+        return self._has_figure and self._seconds_left() < 0
 
     def _pull(self) -> bool:
         while task := self._schedule.next():
@@ -94,8 +97,9 @@ class Dispatcher:
             command=command.fill(target.command, settings),
             passed=target.passed,
             swept=self._swept,
-            measure=sweep.measure,
-            probe=task.probe,
+            measure=_measure(sweep.measure, task.role),
+            probe=task.probe and not (task.role and target.command),  # a script's batches cannot be replayed
+            replays_only=task.role == SEARCH,
             give_up_below=task.give_up_below,
             mode=self._modes.get(_kind(task), target.mode),
         )
@@ -105,6 +109,7 @@ class Dispatcher:
         if outcome.status == "invalid":
             raise InputError(f"{self._sweep.source}: {outcome.error}")
         if outcome.status == "ok":
+            self._has_figure |= started.task.role != FIT
             self._modes[_kind(started.task)] = outcome.mode
         self._record(started.task, outcome, started.placement)
 
@@ -153,6 +158,12 @@ class Dispatcher:
                 what = "the autoscaler to add a node" if absent else "a node to start or to come free"
                 self._progress.note(f"Waiting for {what}: {dict(started.placement.bundles[0])}")
         return None
+
+
+def _measure(usual: Measure, role: str | None) -> Measure:
+    if role == FIT:
+        return replace(usual, min_seconds=0.001, max_seconds=0.001)
+    return replace(usual, max_seconds=min(usual.max_seconds, 2 * usual.min_seconds)) if role == SEARCH else usual
 
 
 def _kind(task: Task) -> tuple[int, str]:

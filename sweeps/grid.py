@@ -113,10 +113,12 @@ def expand(axes: Values, params: Values, exclude: Sequence[Values], repeats: int
 
 def shown(points: Sequence[Point]) -> list[str]:
     """The swept settings, less a batch size that only follows from the other."""
-    follows = {("strong",): "batch_per_gpu", ("weak",): "global_batch"}.get(tuple({point.scaling for point in points}))
+    follows = {"strong": "batch_per_gpu", "weak": "global_batch"}.get("".join({point.scaling for point in points}))
     return [name for name in swept(points) if name != follows]
 
 
 def swept(points: Sequence[Point]) -> list[str]:
     """The settings that differ between the points."""
-    return [name for name, first in points[0].settings.items() if any(p.settings[name] != first for p in points)]
+    differing = [name for name, first in points[0].settings.items() if any(p.settings[name] != first for p in points)]
+    sought = points[0].settings["batch_per_gpu"] == MAX and "batch_per_gpu" not in differing
+    return differing + ["batch_per_gpu"] * sought

@@ -163,7 +163,7 @@ def serve() -> None:
 
     client = mirror = folder = None
     behind, retry_at = True, 0.0
-    request = {"do": "connect"}
+    request: dict[str, Any] = {"do": "connect"}
     while request["do"] != "quit":
         folder = Folder(request["folder"]) if "folder" in request else folder
         try:

@@ -8,6 +8,7 @@ import rich.progress
 from rich.console import Console
 
 from scalesweep.analysis import digits
+from scalesweep.analysis.flags import FIT
 from scalesweep.sweeps.schedule import Row, Task
 
 
@@ -48,8 +49,10 @@ class Progress:
         self._done += 1
         self._first = self._first or time.monotonic() - (row["trial_s"] or 0)
         remaining = timedelta(seconds=round(left * (time.monotonic() - self._first) / self._done))
-        if row["samples_per_s"]:
-            result = f"{digits.number(row['samples_per_s'])} samples/s" + " (cut short)" * (row["status"] != "ok")
+        if row["samples_per_s"] and task.role == FIT:
+            result = "trains"
+        elif row["samples_per_s"]:
+            result = f"{digits.number(row['samples_per_s'])} samples/s" + " (a look)" * bool(task.role)
         else:
             result = f"{row['status']}: {row['error'].splitlines()[0][:160]}"
         ending = f", {remaining} left" * bool(left and not self._console.is_terminal)

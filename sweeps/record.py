@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import pyarrow as pa
 
 from scalesweep.analysis.axes import AXES, PARAM
 from scalesweep.analysis.errors import InputError, SweepError, redact
+from scalesweep.analysis.flags import FIT, SLOWER, has
 from scalesweep.analysis.folder import Folder
 from scalesweep.analysis.schema import ENVIRONMENT, FIGURES, PROBES, STEPS_SCHEMA, TRIAL, Row
 from scalesweep.analysis.store import SUMMARY, TRIALS, Manifest, Store
@@ -22,6 +24,7 @@ from scalesweep.sweeps.spec import Sweep
 from scalesweep.trainables.trial import Outcome
 
 _SETTLED = ("ok", "oom")  # running again retries every other status
+_TOO_LARGE = re.compile("than one batch|32.?bit|INT_MAX|before its rate could be|without an optimizer step", re.I)
 _COLUMNS = {*FIGURES, *TRIAL, *PROBES, *ENVIRONMENT}
 
 
@@ -46,6 +49,7 @@ class Record:
         self._stamps = self._source_stamps()
         self._next_refresh = 0.0
         self.begun = False
+        self.asked = {point.id for point in sweep.points}  # the folder may hold other points, of an earlier grid
         if folder.has(TRIALS):
             self.store = Store.open(folder)
         elif folder.has(SUMMARY) or folder.names("parts"):
@@ -77,7 +81,7 @@ class Record:
         return {
             name: row
             for name, row in self.store.rows.items()
-            if row["status"] in _SETTLED or (self._sweep.search == "best" and row["samples_per_s"])
+            if row["status"] in _SETTLED or row["samples_per_s"] or has(row, FIT)
         }
 
     def begin(self) -> None:
@@ -91,10 +95,10 @@ class Record:
             workload=redact(sweep.target.text),
             identity=self._identity,
             swept=grid.shown(sweep.points),
-            first_point=sweep.points[0].id,
             price_per_gpu_hour=sweep.price_per_gpu_hour,
             objective=sweep.objective,
         )
+        self.name_first(sweep.points[0])
         scaling = {point.id: point.scaling for point in sweep.points}
         for row in store.rows.values():
             if scaling.get(row["point"], row["scaling"]) != row["scaling"]:
@@ -103,8 +107,13 @@ class Record:
             store.merge()
         self.begun = True
 
+    def name_first(self, point: grid.Point) -> None:
+        """The point that the gain is measured from."""
+        self.store.manifest = replace(self.store.manifest, first_point=point.id)
+
     def add(self, task: Task, outcome: Outcome, placement: Placement | None) -> Row:
         self._check_sources()
+        self.asked.add(task.point.id)
         row = self._row(task, outcome, placement)
         store, earlier = self.store, self.store.rows.get(task.name)
         if earlier and not placement and all(earlier[key] == row[key] for key in ("status", "error")):
@@ -126,6 +135,11 @@ class Record:
         row: Row = dict.fromkeys(_COLUMNS) | {"started_at_s": time.time()} | self._common
         row |= {name: value for name, value in figures.items() if name in _COLUMNS}
         row |= {name: _redacted(value) if name.startswith(PARAM) else value for name, value in point.settings.items()}
+        if row["batch_per_gpu"] == grid.MAX:  # it was never tried
+            row["batch_per_gpu"] = None
+        status, error = _verdict(task, outcome)
+        flags = outcome.flags + ["packed"] * (self._sweep.pack and outcome.status == "ok")
+        flags += [task.role] if task.role and status in ("ok", "pruned") else []
         if point.scripted:
             row |= {name: figures[name] for name in AXES if figures.get(name) is not None}
         if placement:
@@ -136,10 +150,10 @@ class Record:
             "trial": task.name,
             "repeat": task.repeat,
             "scaling": point.scaling,
-            "status": "pruned" if "cut_short" in outcome.flags else outcome.status,
-            "error": outcome.error and redact(outcome.error)[:4000],
+            "status": status,
+            "error": error and redact(error)[:4000],
             "device": self._identity["device"],
-            "flags": ",".join(outcome.flags + ["packed"] * (self._sweep.pack and outcome.status == "ok")),
+            "flags": ",".join(flags),
         }
 
     def _source_stamps(self) -> list[int]:
@@ -151,6 +165,17 @@ class Record:
             raise SweepError(
                 "The workload's code changed during the sweep. Undo that and run again, or use a new --out."
             )
+
+
+def _verdict(task: Task, outcome: Outcome) -> tuple[str, str | None]:
+    if "cut_short" in outcome.flags:
+        return "pruned", SLOWER
+    if task.role == FIT and outcome.status == "ok":
+        return "pruned", "It trains, and was tried only on the way to the largest batch."
+    too_large = outcome.status == "failed" and _TOO_LARGE.search(outcome.error or "")
+    if task.role == FIT and too_large and task.point.settings["batch_per_gpu"] > 1:
+        return "pruned", outcome.error
+    return outcome.status, outcome.error
 
 
 def _redacted(value: Any) -> Any:

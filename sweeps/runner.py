@@ -1,19 +1,24 @@
 """One run of a sweep, from a checked sweep file to published results."""
 
 import contextlib
+import math
 import os
 import re
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from scalesweep.analysis.errors import InputError, SweepError, suggest
 from scalesweep.analysis.folder import Folder
 from scalesweep.sweeps import cluster, grid, lock, shipping, tracking
 from scalesweep.sweeps.dispatch import Dispatcher
+from scalesweep.sweeps.largest import Largest
 from scalesweep.sweeps.placement import Nodes, Placement
 from scalesweep.sweeps.progress import Progress
 from scalesweep.sweeps.publish import Result, publish
 from scalesweep.sweeps.record import Record
-from scalesweep.sweeps.schedule import FullGrid, Row, Task
+from scalesweep.sweeps.schedule import OUT_OF_TIME, FullGrid, Row, Schedule, Task
+from scalesweep.sweeps.search import Search
 from scalesweep.sweeps.spec import Sweep
 from scalesweep.trainables.trial import Outcome
 
@@ -29,7 +34,6 @@ def execute(
     folder = Folder(
         out or Path(os.environ.get("SCALESWEEP_RESULTS", "results"), re.sub(r"[/\\\0]|^\.", "_", sweep.name))
     )
-    asked = {point.id for point in sweep.points}
     with lock.hold(folder):
         record = Record(sweep, folder)
         with contextlib.closing(tracking.Tracker(uri)) as tracker:
@@ -39,9 +43,9 @@ def execute(
             except (KeyboardInterrupt, InputError, SweepError):
                 if record.begun and record.store.rows:
                     with contextlib.suppress(SweepError):
-                        publish(record.store, tracker, asked, complete=False)
+                        publish(record.store, tracker, record.asked, complete=False)
                 raise
-            return publish(record.store, tracker, asked)
+            return publish(record.store, tracker, record.asked)
 
 
 def _measure(
@@ -70,10 +74,25 @@ def _measure(
             runnable.append(point)
         elif Task(point, 0).name not in settled:
             record.add(Task(point, 0), Outcome("skipped", reason), None)
-    schedule = FullGrid(runnable, sweep.repeats, sweep.diagnose, settled)
+
+    def seconds_left() -> float:
+        return progress.began + (sweep.budget_seconds or math.inf) - time.monotonic()
+
+    def plan(points: Sequence[grid.Point], done: Mapping[str, Row]) -> Schedule:
+        """Is called once every batch size is known."""
+        runnable[:] = points
+        record.asked |= {point.id for point in points}
+        if points and points[0].family == sweep.points[0].family:
+            record.name_first(points[0])
+        if sweep.search == "best":
+            return Search(sweep, points, done, seconds_left)
+        return FullGrid(points, sweep.repeats, sweep.diagnose, done)
+
+    schedule = Largest(list(runnable), settled, plan)
+    exact = sweep.search == "grid" and all(point.settings["batch_per_gpu"] != grid.MAX for point in runnable)
     place = f"{nodes.usual or 'NVIDIA'} GPUs" if nodes.device == "cuda" else "cpu ranks, not GPUs"
     progress.note(
-        f"{sweep.name}: {schedule.left()} trials to run on {place}"
+        f"{sweep.name}: {'about ' * (not exact)}{schedule.left()} trials to run on {place}"
         + f"; {len(settled)} already done" * bool(settled)
         + f"; {len(sweep.points) - len(runnable)} points skipped" * (len(runnable) < len(sweep.points))
     )
@@ -84,8 +103,14 @@ def _measure(
         tracker.log(task.name)
         return row
 
-    dispatcher = Dispatcher(sweep, schedule, ray, nodes, progress, save)
+    dispatcher = Dispatcher(sweep, schedule, ray, nodes, progress, save, seconds_left)
     if dispatcher.has_work():
         from scalesweep.sweeps.tuning import drive  # Ray reads its settings on import, so not before `connect`
 
         drive(dispatcher, shipping.gather(sweep.target, travels=not ray.embedded))
+    if seconds_left() < 0:
+        progress.note("budget_seconds ran out, so this is the best so far. The same command goes on from here.")
+        tried = {row["point"] for row in record.store.rows.values()}
+        for point in runnable:
+            if point.id not in tried and point.settings["batch_per_gpu"] != grid.MAX:
+                record.add(Task(point, 0), Outcome("pruned", OUT_OF_TIME), None)

@@ -1,4 +1,4 @@
-"""The order of a full grid's trials."""
+"""What a schedule is, and the order of a full grid's trials."""
 
 import random
 from collections import defaultdict, deque
@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from scalesweep.analysis.flags import SEARCH, has
 from scalesweep.sweeps.grid import Point
 
 Row = Mapping[str, Any]
+OUT_OF_TIME = "budget_seconds ran out first. Run again to go on."
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Task:
     repeat: int
     probe: bool = False
     give_up_below: float = 0
+    role: str | None = None  # SEARCH or FIT for a brief trial that only serves to choose; it becomes a flag
     pruned: str | None = None
 
     @property
@@ -52,7 +55,7 @@ class FullGrid:
             order.sort(key=lambda point: point.settings["nodes"] or 0)
             for point in order if repeat else _smaller_batches_first(order):
                 task = Task(point, repeat)
-                if task.name in done:
+                if task.name in done and not has(done[task.name], SEARCH):
                     self.tell(task, done[task.name])
                 else:
                     self._queue.append(task)
@@ -82,7 +85,7 @@ class FullGrid:
         if row["status"] != "failed":
             self._ended.add(point.id)
         if row["status"] == "oom" and batch:
-            self._too_large[point.family] = min(batch, self._too_large.get(point.family, batch))
+            self._too_large[point.family] = min(batch, self._too_large.get(point.family) or batch)
 
     def left(self) -> int:
         return len(self._queue)

@@ -159,8 +159,9 @@ def _build(file: _File, source: str, folder: Path) -> Sweep:
         found, axes = command.script(file.command, folder, axes, params)
     exclude = [_rule(rule, params, f"exclude.{number}") for number, rule in enumerate(file.exclude)]
     points = grid.expand(axes, params, exclude, file.repeats, leave_open=file.command is not None)
-    plain = {field.name: getattr(file, field.name) for field in fields(Sweep)[3:]}
-    return Sweep(source, found, points, **plain | {"measure": _measure(file.measure)})
+    plain: dict[str, Any] = {field.name: getattr(file, field.name) for field in fields(Sweep)[3:]}
+    plain["measure"] = _measure(file.measure)
+    return Sweep(source, found, points, **plain)
 
 
 def _measure(given: _Measure) -> Measure:

@@ -49,6 +49,7 @@ class Target:
 def workload(text: str, folder: Path, params: Params) -> tuple[Target, Params]:
     source, _, function = text.rpartition(":")
     fixed: dict[str, Any] = {}
+    path: Path | None
     if not source:
         module, fixed = _shipped(text)
         source, function, path = f"{_PACKAGE}.{module}", "build", _SHIPPED / f"{module}.py"

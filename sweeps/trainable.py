@@ -83,6 +83,7 @@ class Trial(tune.Trainable):
 
     def setup(self, config: dict[str, Any], code: Code, threads: str | None) -> None:  # type: ignore[override]
         group = ray.util.get_current_placement_group()
+        assert group
         others = [
             ray.remote(Member)
             .options(

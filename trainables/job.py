@@ -31,6 +31,7 @@ class Job:
     swept: tuple[str, ...] = ()  # the axes that differ between the sweep's points
     measure: Measure = Measure()
     probe: bool = False
+    replays_only: bool = False  # the probes that a search needs
     give_up_below: float = 0  # samples/s; a trial clearly slower than this ends early
     mode: str | None = None  # how to start the ranks, when the usual way turned out wrong; see Relaunch
 

@@ -14,7 +14,7 @@ class KernelTimer:
         """Milliseconds a step in which some compute kernel ran. None where the card cannot be profiled."""
         torch.cuda.synchronize()
         self._profile.stop()
-        assert self._profile.profiler
+        assert self._profile.profiler and self._profile.profiler.kineto_results
         spans = sorted(
             (event.start_ns(), event.end_ns())
             for event in self._profile.profiler.kineto_results.events()

@@ -13,6 +13,12 @@ def require(precision: str | None, device: torch.device) -> None:
         raise Unsupported(f"{name} has no {precision}: that needs compute capability 8.0. Use fp16 or fp32.")
 
 
+def uses_tf32() -> tuple[bool, bool]:
+    """In convolutions, and in matmuls."""
+    convolution = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return convolution.fp32_precision == "tf32", torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def set_tf32(precision: str | None) -> None:
     """PyTorch runs float32 convolutions in TF32 unless told not to, and matmuls only when told to."""
     if precision in ("fp32", "tf32"):

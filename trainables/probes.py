@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from scalesweep.trainables import batches, strategies
+from scalesweep.trainables import batches, precision, strategies
 from scalesweep.trainables.clock import Clock
 from scalesweep.trainables.feed import Feed, is_iterable
 from scalesweep.trainables.kernels import KernelTimer
@@ -23,7 +23,12 @@ _REPLAY_BYTES = 2**28
 
 
 def probe(
-    workload: Workload, trainer: Trainer, feed: Feed, step_s: float, agree: Callable[[list[float]], list[float]]
+    workload: Workload,
+    trainer: Trainer,
+    feed: Feed,
+    step_s: float,
+    agree: Callable[[list[float]], list[float]],
+    replays_only: bool,
 ) -> dict[str, Any]:
     clock, cuda = Clock(trainer.device), trainer.device.type == "cuda"
     on_host = _some_batches(feed)
@@ -56,6 +61,8 @@ def probe(
     held = [trainer.place(batch) for batch in on_host]
     if cuda and any(not tensor.is_cuda for tensor in batches.tensors(on_host)):
         found["replay_device_ms"] = replay(held, True)
+    if replays_only:
+        return found
 
     found["replay_alone_ms"] = found["replay_device_ms"]
     if isinstance(trainer.model, torch.nn.DataParallel):
@@ -121,7 +128,7 @@ def _load_cost(workload: Workload, samples: int, single_thread: bool) -> dict[st
 
 def _matmul_rate(trainer: Trainer, clock: Clock) -> float:
     """TFLOP/s in the fastest arithmetic that the point allows."""
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if torch.backends.cudnn.conv.fp32_precision == "tf32" else "ieee"
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision.uses_tf32()[0] else "ieee"
     size, count = 4096, 10
     left, right = torch.randn(2, size, size, device=trainer.device, dtype=trainer.dtype or torch.float32)
     left @ right

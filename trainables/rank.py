@@ -62,7 +62,7 @@ def run(job: Job, seat: Seat, mailbox: str) -> None:
     report.flags += ["unused_parameters"] * (job.mode == FIND_UNUSED)
     runtime.send(report, mailbox)  # the figure is safe now, whatever a probe does
     if job.probe:
-        report.figures |= probe(workload, trainer, feed, report.figures["step_ms"] / 1000, agree)
+        report.figures |= probe(workload, trainer, feed, report.figures["step_ms"] / 1000, agree, job.replays_only)
         report.final = True
         runtime.send(report, mailbox)
     runtime.linger()
@@ -105,7 +105,7 @@ def _join(job: Job, seat: Seat, device: torch.device, mailbox: str) -> Callable[
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=timeout,
     )
-    control = dist.new_group(backend="gloo", timeout=timeout)  # on the host, so agreeing never waits for a card
+    control: Any = dist.new_group(backend="gloo", timeout=timeout)  # on the host, so agreeing never waits for a card
 
     def agree(numbers: list[float]) -> list[float]:
         tensor = torch.tensor([float(number) for number in numbers], dtype=torch.float64, device="cpu")

@@ -69,7 +69,7 @@ def _loader_arguments(job: Job, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def in_effect(loader: DataLoader[Any] | None, half: torch.dtype | None) -> dict[str, Any]:
     """By axis. `half` is the 16-bit type that autocast or the weights had, if any."""
-    tf32 = tuple(part.fp32_precision == "tf32" for part in (torch.backends.cudnn.conv, torch.backends.cuda.matmul))
+    tf32 = precision.uses_tf32()
     names: dict[Any, str] = {dtype: name for name, dtype in precision.AUTOCAST.items()}
     names |= {(False, False): "fp32", (True, True): "tf32"}
     found = {"cudnn_benchmark": torch.backends.cudnn.benchmark, "precision": names.get(half or tf32, "default")}

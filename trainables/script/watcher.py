@@ -179,7 +179,7 @@ class Watcher:
         weights = self._parameters[0].dtype
         current = self._loaders.current
         found = overrides.in_effect(
-            current and current.loader, self._half or (weights if weights.itemsize == 2 else None)
+            current.loader if current else None, self._half or (weights if weights.itemsize == 2 else None)
         )
         if current:
             count, size = self._usual()

@@ -1,0 +1,125 @@
+"""What a search's trials say of the points it has not run. Nothing here assumes that similar batch sizes run alike."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from scalesweep.analysis.axes import BATCH_AXES, label
+from scalesweep.sweeps import grid
+from scalesweep.sweeps.grid import Point
+from scalesweep.sweeps.schedule import Row
+
+LOADER = ("workers", "persistent_workers", "prefetch_factor")
+FEED = (*LOADER, "pin_memory", "data")
+_DEVICE = ("precision", "cudnn_benchmark", "channels_last", "compile", "read_loss", "sync_batchnorm")
+_REASONS = {
+    LOADER: "It would not win even if it never waited for data, so other loader settings cannot help.",
+    FEED: "It would not win even with its batches on the device, so another way to feed them cannot help.",
+    _DEVICE: "Its loader cannot deliver fast enough to win, so nothing on the GPU can help.",
+}
+_CLEARLY, _PAIRS = 1.3, 3  # a value loses clearly when another is this much faster in all of at least this many pairs
+
+
+def is_starved(row: Row) -> bool:
+    """Whether the loader's workers set the pace. Restarts do not count: a faster card still shortens such an epoch."""
+    step, wait = row["step_ms"] - row["restart_ms"], row["wait_ms"] - row["restart_ms"]
+    return bool(row["workers"]) and wait > 0.2 * step and step > 1.2 * (row["replay_host_ms"] or 0)
+
+
+class Evidence:
+    def __init__(self, points: Sequence[Point], by_cost: bool) -> None:
+        self.trials: dict[str, list[Row]] = {}  # by point
+        self.dead: set[str] = set()
+        self._by_cost = by_cost
+        follows = "batch_per_gpu" if all(point.scaling == "strong" for point in points) else "global_batch"
+        self._axes = [name for name in (grid.swept(points) if points else []) if name != follows]
+        self._kin: defaultdict[Any, list[Point]] = defaultdict(list)
+        self._measured: list[Point] = []
+        self._too_large: defaultdict[Any, float] = defaultdict(lambda: math.inf)
+        for point in points:
+            for free in (*_REASONS, *((axis,) for axis in self._axes)):
+                self._kin[self._key(point, free)].append(point)
+
+    def _key(self, point: Point, free: tuple[str, ...]) -> Any:
+        """The same for points that differ only in the axes that are free."""
+        return free, *(repr(point.settings[name]) for name in self._axes if name not in free)
+
+    def add(self, point: Point, row: Row) -> None:
+        if point.id not in self.trials:
+            self._measured.append(point)
+        self.trials.setdefault(point.id, []).append(row)
+
+    def fail(self, point: Point, row: Row) -> None:
+        self.dead.add(point.id)
+        if row["status"] == "oom" and (batch := point.settings["batch_per_gpu"]):
+            key = self._memory_key(point, on_card="CUDA" in row["error"])
+            self._too_large[key] = min(batch, self._too_large[key])
+
+    def _memory_key(self, point: Point, on_card: bool) -> Any:
+        return point.settings["gpus"], self._key(point, (*BATCH_AXES, *LOADER * on_card))
+
+    def alive(self) -> list[Point]:
+        return [point for point in self._measured if point.id not in self.dead]
+
+    def weight(self, point: Point) -> float:
+        """Turns samples/s into the objective."""
+        return 1 / point.settings["gpus"] if self._by_cost else 1
+
+    def score(self, point: Point) -> float:
+        return statistics.fmean(row["samples_per_s"] for row in self.trials[point.id]) * self.weight(point)
+
+    def against(self, point: Point, target: float) -> str | None:
+        """Why a point cannot beat the target score, if there is a reason."""
+        limit = min(self._too_large[self._memory_key(point, on_card)] for on_card in (False, True))
+        if (point.settings["batch_per_gpu"] or 0) >= limit:
+            return f"The same model settings ran out of memory at batch_per_gpu={limit}."
+        for free, reason in _REASONS.items():
+            for other in self._known(self._kin[self._key(point, free)]):
+                ceilings = [_ceiling(row, free) for row in self.trials[other.id]]
+                if statistics.fmean(ceilings) * self.weight(point) < target:
+                    return reason
+        return next(self._clear_losses(point), None)
+
+    def _known(self, points: Iterable[Point]) -> Iterator[Point]:
+        return (point for point in points if point.id in self.trials and point.id not in self.dead)
+
+    def _clear_losses(self, point: Point) -> Iterator[str]:
+        """One of the point's values lost every time, beside each of its other values: so no interaction is missed."""
+        for axis in self._axes:
+            alike = [other for other in self._known(self._measured) if other.settings[axis] == point.settings[axis]]
+            if len(alike) < _PAIRS:
+                continue
+            # A poorer feed can hide a difference but not reverse it, so it need not have been tried.
+            others = [name for name in self._axes if name != axis and (axis in FEED or name not in FEED)]
+            for rival in self._kin[self._key(point, (axis,))]:
+                if rival is point or rival.id in self.dead:
+                    continue
+                pairs = [
+                    (mine, theirs)
+                    for mine in alike
+                    for theirs in self._known(self._kin[self._key(mine, (axis,))])
+                    if theirs.settings[axis] == rival.settings[axis]
+                ]
+                if (
+                    len(pairs) >= _PAIRS
+                    and all(self.score(theirs) > _CLEARLY * self.score(mine) for mine, theirs in pairs)
+                    and all(any(mine.settings[name] == point.settings[name] for mine, _ in pairs) for name in others)
+                ):
+                    winner, loser = (label({axis: each.settings[axis]}) for each in (rival, point))
+                    yield f"{winner} was over {_CLEARLY}x better than {loser} wherever both ran."
+
+
+def _ceiling(row: Row, free: tuple[str, ...]) -> float:
+    """The most samples/s that any values of the free axes could give."""
+    step, wait, rate = row["step_ms"], row["wait_ms"], row["samples_per_s"]
+    if row["status"] == "pruned":  # cut short, so only roughly known
+        rate *= 1 + min(row["window_margin"] or 1, 0.25)
+    if free == _DEVICE:
+        least = step if is_starved(row) else wait
+    elif free == LOADER:
+        least = min(step - wait, row["replay_host_ms"] or step)
+    else:
+        least = min(step - wait, row["replay_device_ms"] or 0)
+    return float(rate * step / least) if least > 0 else math.inf

@@ -1,0 +1,89 @@
+import subprocess
+import sys
+
+import pytest
+
+from scalesweep.analysis import effects, scaling
+from scalesweep.analysis.answer import answer
+from support import made_up
+from support.made_up import around, summary, trials
+
+
+def answered(*points, price=None, **manifest):
+    described = made_up.store(*points, price_per_gpu_hour=price, **manifest).manifest
+    return answer(summary(*points, price=price), described)
+
+
+def test_strong_and_weak_series_share_their_first_point_and_nothing_else():
+    weak = [trials(around(rate), gpus=gpus) for gpus, rate in [(2, 200), (4, 380), (8, 400)]]
+    strong = [trials(around(rate), "strong", gpus=gpus, global_batch=32) for gpus, rate in [(2, 160), (4, 170)]]
+    series = scaling(summary(trials(around(100), "both"), *weak, *strong)).groupby("scaling")
+    assert series["speedup"].agg(list).to_dict() == {
+        "strong": pytest.approx([1, 1.6, 1.7]),
+        "weak": pytest.approx([1, 2, 3.8, 4]),
+    }
+    assert series["worthwhile_gpus"].first().to_dict() == {"strong": 2, "weak": 4}
+
+
+def test_cards_are_never_pooled():
+    points = summary(trials(around(100), card="Old"), trials(around(300), card="New"), trials(around(500), gpus=2))
+    assert list(points["samples_per_s"]) == pytest.approx([500, 300, 100]) and list(points["speedup"]) == [1, 1, 1]
+
+
+def test_an_effect_that_depends_on_another_axis_says_so():
+    rates = {(0, "fp32"): 100, (0, "bf16"): 100, (8, "fp32"): 200, (8, "bf16"): 800}
+    points = [
+        trials(around(rate), workers=workers, precision=precision, cudnn_benchmark=on)
+        for (workers, precision), rate in rates.items()
+        for on in (False, True)
+    ]
+    found = effects(summary(*points)).set_index("axis")
+    assert found.loc["precision", ["ratio", "depends_on"]].tolist() == [pytest.approx(2), "workers"]
+    assert found.at["cudnn_benchmark", "verdict"] == "tie"
+
+
+def test_a_difference_within_noise_is_a_tie():
+    assert "tie" in answered(trials([95, 100, 105]), trials([97, 102, 107], workers=2))["How sure"]
+    assert "Ahead" in answered(trials(around(100)), trials(around(110), workers=2))["How sure"]
+
+
+def test_a_new_batch_comes_with_a_caution_and_the_best_at_the_old_one():
+    found = answered(trials(around(100)), trials(around(150), workers=4), trials(around(300), batch_per_gpu=64))
+    assert found["Gain"].startswith("3.00x") and "convergence" in found["Caution"]
+    assert "workers=4" in found["At your batch"] and "1.50x" in found["At your batch"]
+
+
+@pytest.mark.parametrize("flag", ["nonfinite_loss", "skipped_steps", "shared_card"])
+def test_an_unsound_figure_cannot_win(flag):
+    found = answered(trials(around(100), precision="fp32"), trials(around(900), precision="fp16", flags=flag))
+    assert found["Fastest"].startswith("precision=fp32")
+
+
+def test_cost_and_the_frontier():
+    points = [trials(around(rate), gpus=gpus) for gpus, rate in [(1, 1000), (2, 1600), (4, 1500)]]
+    found = summary(*points, price=3.6).set_index("gpus")
+    assert found["cost_per_epoch"].to_dict() == pytest.approx({1: 1, 2: 1.25, 4: 8 / 3})
+    assert found["frontier"].to_dict() == {1: True, 2: True, 4: False} and found.at[1, "epoch_s"] == 1000
+    assert answered(*points, price=3.6, objective="cost")["Cheapest"].startswith("gpus=1")
+
+
+def test_a_lucky_look_does_not_outrank_the_winner_of_a_search():
+    looks = trials([130, 90], workers=2, flags="search")
+    fresh = [row | {"trial": f"fresh-{row['repeat']}"} for row in trials(around(100))]
+    points = summary(fresh, trials([120], flags="search"), looks)
+    assert points[["status", "search_samples_per_s"]].values.tolist() == [["ok", 120], ["pruned", 110]]
+    assert points.at[0, "samples_per_s"] == pytest.approx(100)
+    assert summary(looks).loc[0, ["status", "flags"]].tolist() == ["ok", "search"]
+
+
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        ("scalesweep.analysis.report, scalesweep.analysis.comparison", {"torch", "ray", "mlflow"}),
+        ("scalesweep.trainables.launch, scalesweep.trainables.trial", {"ray", "mlflow"}),
+        ("scalesweep.sweeps.cli", {"torch", "ray", "mlflow", "pandas"}),
+    ],
+)
+def test_imports_run_one_way(modules, unwanted):
+    loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True)
+    assert not unwanted & set(loaded.split())
