@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from scalesweep.analysis import digits
 from scalesweep.analysis.axes import BATCH_AXES
 from scalesweep.analysis.diagnosis import PARTS
 from scalesweep.analysis.flags import sound
@@ -70,12 +71,13 @@ def breakdown(summary: pd.DataFrame) -> Figure | None:
     figure = Figure((6, 0.6 + 0.42 * len(points)))
     axes, left = figure.subplots(), np.zeros(len(points))
     for part in PARTS:
-        width = (points[f"{part}_ms"] / points["step_ms"] / points["samples_per_s"] * 1000).to_numpy(float)
-        axes.barh(range(len(points)), width, 0.7, left, label=part)
+        width = (100 * points[f"{part}_ms"] / points["step_ms"]).to_numpy(float)
+        bars = axes.barh(range(len(points)), width, 0.7, left, label=part)
         left = left + width
     axes.set_yticks(range(len(points)), [_short(text) for text in labels(points, swept(summary))])
     axes.invert_yaxis()
-    axes.set_xlabel("ms per sample (shorter is faster)")
+    axes.bar_label(bars, [f"{digits.number(rate)} samples/s" for rate in points["samples_per_s"]], padding=4)
+    axes.set(xlabel="% of the step", xlim=(0, 100.01))
     axes.legend(ncols=5, loc="lower center", bbox_to_anchor=(0.5, 1))
     return figure
 

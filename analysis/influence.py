@@ -48,9 +48,10 @@ def effects(summary: pd.DataFrame) -> pd.DataFrame:
     `verdict` is faster, slower, tie (within noise) or unsure (single repeats). `depends_on` names the other axis that
     changes the effect most, if one does beyond noise. GPU counts are left to `scaling`.
     """
-    points, names = sound(summary), swept(summary)
+    points, names = sound(summary).reset_index(drop=True), swept(summary)
+    rates = points[["samples_per_s", "samples_per_s_sd", "repeats"]].astype(float).to_records(index=False)
     text = points[names].astype(object).map(lambda value: spell(None if pd.isna(value) else value))
-    rows = []
+    words, rows = {name: text[name].to_numpy(str) for name in names}, []
     for axis in names:
         if axis == "gpus" or (axis == "global_batch" and "batch_per_gpu" in names):
             continue
@@ -58,13 +59,14 @@ def effects(summary: pd.DataFrame) -> pd.DataFrame:
         keys = pd.Series(list(text[others].itertuples(index=False)) if others else 0, points.index)
         values = list(dict.fromkeys(text[axis][points[axis].sort_values().index]))
         values.sort(key=lambda value: {"default": 0, "fp32": 1, "loader": 0, "ddp": 0}.get(value, 2))
-        against = {key: at for at, key in keys[text[axis] == values[0]].items()} if values else {}
+        places = dict(list(keys.groupby(text[axis])))
+        against = {key: at for at, key in places[values[0]].items()} if values else {}
         for value in values[1:]:
-            pairs = [(at, against[key]) for at, key in keys[text[axis] == value].items() if key in against]
+            pairs = [(at, against[key]) for at, key in places[value].items() if key in against]
             if pairs:
-                top, bottom = (points.loc[list(side)] for side in zip(*pairs, strict=True))
-                mean = intervals.mean_ratio(top, bottom)
-                dependence = _dependence(top, bottom, text.loc[top.index, others])
+                top, bottom = np.array(pairs).T
+                mean = intervals.mean_ratio(rates[top], rates[bottom])
+                dependence = _dependence(rates[top], rates[bottom], {name: words[name][top] for name in others})
                 rows.append((axis, value, values[0], len(pairs), *mean, verdict(*mean[1:]), *dependence))
     return pd.DataFrame(rows, columns=_COLUMNS)
 
@@ -73,14 +75,14 @@ def verdict(low: float, high: float) -> str:
     return "unsure" if np.isnan(low) else "faster" if low > 1 else "slower" if high < 1 else "tie"
 
 
-def _dependence(top: pd.DataFrame, bottom: pd.DataFrame, others: pd.DataFrame) -> tuple[str | None, str | None]:
-    widest, found = _INTERACTION, (None, None)
-    top, bottom = (side[["samples_per_s", "samples_per_s_sd", "repeats"]] for side in (top, bottom))
-    for name in others:
-        groups = others.groupby(name).indices
-        means = sorted((*intervals.mean_ratio(top.iloc[at], bottom.iloc[at]), value) for value, at in groups.items())
+def _dependence(top: Any, bottom: Any, others: dict[str, np.ndarray]) -> tuple[str | None, str | None]:
+    widest = _INTERACTION
+    found: tuple[str | None, str | None] = None, None
+    for name, values in others.items():
+        groups = {value: values == value for value in np.unique(values)}
+        means = sorted((*intervals.mean_ratio(top[at], bottom[at]), value) for value, at in groups.items())
         (least, _, least_high, least_at), (most, most_low, _, most_at) = means[0], means[-1]
         if most / least > widest and most_low > least_high:
             detail = f"{least:.2f}x at {label({name: least_at})}, {most:.2f}x at {label({name: most_at})}"
-            widest, found = most / least, (name, detail)  # type: ignore[assignment]
+            widest, found = most / least, (name, detail)
     return found

@@ -27,7 +27,8 @@ def scaling(summary: pd.DataFrame) -> pd.DataFrame:
     others += ["card", "sweep"]
     shown = [name for name in others if points[name].nunique(dropna=False) > 1]
     solo = [name for name in others if name not in AXES or AXES[name].matters({"gpus": 1})]
-    rows = points.astype(object).where(points.notna(), None).to_dict("records")
+    needed = points[[*others, "gpus", "nodes", *BATCH_AXES, "scaling", "samples_per_s"]]
+    rows = needed.astype(object).where(needed.notna(), None).to_dict("records")
 
     members: list[tuple[int, int, str, str, int]] = []
     for kind, held in HELD.items():
