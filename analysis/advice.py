@@ -45,8 +45,14 @@ def next_step(point: Any, summary: pd.DataFrame) -> str:
             (summary["accumulate"].fillna(1).max() == 1, "Try accumulate: 4, to exchange gradients less often."),
             (True, "Use fewer GPUs, or a faster link between them."),
         ],
-    }[point["bottleneck"]]
-    return next((text for applies, text in remedies if applies), "Profile that part of the step in your own code.")
+    }
+    # Python's work overlaps the kernels. If the card idles this much even so, faster kernels may gain nothing.
+    idles = point["bottleneck"] == "compute" and point["host_ms"] > 0.25 * (point["host_ms"] + point["compute_ms"])
+    text = next(
+        (text for applies, text in remedies["host" if idles else point["bottleneck"]] if applies),
+        "Profile that part of the step in your own code.",
+    )
+    return "The card often waits for Python, so a faster card or precision may gain little. " * bool(idles) + text
 
 
 def _input_remedies(point: Any, most_workers: Any, never_persistent: bool) -> list[tuple[bool, str]]:

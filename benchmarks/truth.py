@@ -4,6 +4,7 @@
 against a bare forked process. Without a GPU the workloads are shrunk.
 """
 
+import functools
 import statistics
 import sys
 import tempfile
@@ -14,10 +15,12 @@ import numpy as np
 import pandas as pd
 import ray
 from loops import DEVICE, in_fresh_process, plain_loop
+from scipy import stats
 
 from scalesweep.sweeps import run
 
 GPU = DEVICE == "cuda"
+ROUNDS = 3
 SMALL = {} if GPU else {"samples": 256, "size": 32}
 RESNET = {"images": 1024} if GPU else {"model": "resnet18", "images": 128, "size": 32}
 SHORT_STEP = {"batch_per_gpu": 64, "precision": "tf32", "data": "device"}
@@ -34,8 +37,11 @@ def sweep(workload, params, grid, repeats, seconds):
 
 def show(case, ours, plain):
     ours, plain = list(ours), list(plain)
-    gap = statistics.fmean(ours) / statistics.fmean(plain) - 1
-    print(f"{case}: scalesweep {np.round(ours)}, plain loop {np.round(plain)} samples/s, {gap:+.1%}", flush=True)
+    gap = f"{statistics.fmean(ours) / statistics.fmean(plain) - 1:+.1%}"
+    if len(plain) > 1:
+        ends = stats.ttest_ind(np.log(ours), np.log(plain), equal_var=False).confidence_interval()
+        gap += " (95%: {:+.1%} to {:+.1%})".format(*np.expm1(ends))
+    print(f"{case}: scalesweep {np.round(ours)}, plain loop {np.round(plain)} samples/s, {gap}", flush=True)
 
 
 def agreement():
@@ -47,11 +53,15 @@ def agreement():
         plain = in_fresh_process(plain_loop, "classifier", RESNET, 2, **fp32, cudnn_benchmark=bool(on))
         show(f"GPU-bound, cudnn_benchmark={on}", trials["samples_per_s"], [plain])
 
-    grid = SHORT_STEP | {"data": ["device", "loader"], "workers": 8 if GPU else 1}
-    for (data, workers), trials in sweep("small-cnn", SMALL, grid, 3, 2).groupby(["data", "workers"]):
-        settings = SHORT_STEP | {"data": data, "workers": int(workers)}
-        plain = [in_fresh_process(plain_loop, "small-cnn", SMALL, 2, **settings) for _ in range(3)]
-        show("short step" if data == "device" else f"loader-bound, {workers} workers", trials["samples_per_s"], plain)
+    cases = {"short step": SHORT_STEP, "loader-bound": SHORT_STEP | {"data": "loader", "workers": 8 if GPU else 1}}
+    for case, settings in cases.items():
+        loop = functools.partial(in_fresh_process, plain_loop, "small-cnn", SMALL, 2, **settings)
+        ours, plain = [], []
+        for _ in range(ROUNDS):  # the host's speed drifts, so the two take turns
+            plain.append(loop())
+            ours += list(sweep("small-cnn", SMALL, settings, 2, 2)["samples_per_s"])
+            plain.append(loop())
+        show(case, ours, plain)
 
 
 def stock_trial(config):

@@ -19,11 +19,12 @@ from scalesweep.trainables.window import (
     estimate,
     has_short_epochs,
     is_starved,
+    refilled,
     restart_share,
     warm_up,
 )
 
-_CHECK_SECONDS = 0.2
+_CHECK_SECONDS = (0.2, 0.4)  # a check takes the host over a millisecond, so they are close only when the end is
 _GIVE_UP_SECONDS = 0.3
 
 
@@ -103,7 +104,8 @@ class Meter:
         starved = bool(self._agree([ready and is_starved(steps, start, self.rhythm)])[0])
         drain, done = self._judge(steps, start, starved) if ready else (False, False)
         recent = steps.seconds[self._known // 2 :].mean() if self._known else math.inf
-        gap = min(count // 2, int(_CHECK_SECONDS / recent))
+        horizon = np.clip(abs(self.measure.min_seconds - steps.seconds[start:].sum()), *_CHECK_SECONDS)
+        gap = min(2 * count, int(horizon / recent))
         drain_any, undone_any, least_gap = self._agree([drain, not done, -gap])
         self._next_check = count + max(1, int(-least_gap))
         if drain_any:
@@ -124,6 +126,8 @@ class Meter:
             backlog = starved and self._drained < start - 1 and not steps.first[start]
             if (backlog and not late) or (self._drained < 0 and (backlog or unsure)):
                 return True, False
+            if self._drained >= 0:
+                start = refilled(steps, start, rhythm)
         window = estimate(steps, start, rhythm, starved, short)
         if window is None:
             return False, False

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.ma  # or np.median would import it in the middle of a timed step
 
 # Student's t at 97.5% for 3 to 10 blocks. scipy would cost each watched script half a second.
 _T = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365, 9: 2.306, 10: 2.262}
@@ -57,6 +58,16 @@ def warm_up(steps: Steps) -> int:
     while end < half and (busy[end] > usual or (steps.skipped[end] and end < 16)):
         end += 1
     return end
+
+
+def refilled(steps: Steps, start: int, rhythm: Rhythm) -> int:
+    """Where the window begins after a drain. Until the queues are full all workers run at once, which slows steps."""
+    size, half, busy = rhythm.round, (start + len(steps.seconds)) // 2, steps.busy
+    begin = end = start + int(steps.first[start])
+    if size and not steps.first[begin:].any():
+        while end + size <= half and busy[end : end + size].mean() > 1.05 * busy[half:].mean():
+            end += size
+    return end if end > begin else start
 
 
 def is_starved(steps: Steps, start: int, rhythm: Rhythm) -> bool:

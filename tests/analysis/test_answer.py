@@ -59,6 +59,12 @@ def test_an_unsound_figure_cannot_win(flag):
     assert found["Fastest"].startswith("precision=fp32")
 
 
+def test_a_card_that_waits_for_python_is_not_told_to_change_precision():
+    assert "precision: [bf16" in answered(trials([1000], kernel_ms=30.0))["Next"]
+    found = answered(trials([1000], kernel_ms=20.0))
+    assert found["Limit"].startswith("compute") and "batch_per_gpu: 64" in found["Next"]
+
+
 def test_cost_and_the_frontier():
     points = [trials(around(rate), gpus=gpus) for gpus, rate in [(1, 1000), (2, 1600), (4, 1500)]]
     found = summary(*points, price=3.6).set_index("gpus")
