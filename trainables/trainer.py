@@ -25,7 +25,7 @@ class Trainer:
             settings["channels_last"],
         )
         self._losses: deque[torch.Tensor] = deque(maxlen=8)
-        self._stepped = False
+        self._stepped = self._gradients_used = False
 
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise TrialError("The model has no trainable parameters. Unfreeze some.")
@@ -56,6 +56,9 @@ class Trainer:
         """One forward and backward pass."""
         with contextlib.nullcontext() if exchange else strategies.keep_gradients(self.model):
             batch = self.place(batch)
+            if self._gradients_used:  # freed any sooner, they let malloc shrink the heap at every step on CPU
+                self.optimizer.zero_grad()
+                self._gradients_used = False
             with torch.autocast(self.device.type, self.dtype) if self.dtype else contextlib.nullcontext():
                 loss = self._loss(self.forward, batch)
             if not isinstance(loss, torch.Tensor):
@@ -75,7 +78,7 @@ class Trainer:
             self._scaler.update()
         else:
             self.optimizer.step()
-        self.optimizer.zero_grad()
+        self._gradients_used = True
         if self._read_loss:
             self._losses[-1].item()
         return self._stepped
