@@ -9,7 +9,7 @@ from scalesweep.analysis import advice, digits, intervals
 from scalesweep.analysis.axes import BATCH_AXES
 from scalesweep.analysis.flags import sound
 from scalesweep.analysis.influence import labels, swept
-from scalesweep.analysis.series import scaling
+from scalesweep.analysis.series import WORTHWHILE, scaling
 from scalesweep.analysis.store import Manifest
 
 _CAUSES = {"storage": "waiting for storage", "decoding": "decoding samples", "restarts": "restarting each epoch"}
@@ -128,14 +128,23 @@ def _trend(summary: pd.DataFrame, point: str) -> str:
         if grown.empty:
             continue
         chosen = grown.assign(has_best=grown["point"] == point).sort_values(["has_best", "samples_per_s"]).iloc[-1]
-        top = grown[grown["series"] == chosen["series"]].iloc[-1]
+        series = grown[grown["series"] == chosen["series"]]
+        top = series.iloc[-1]
         gain = digits.times(top["speedup"], top["speedup_low"], top["speedup_high"])
-        paying = "" if top["worthwhile_gpus"] == top["gpus"] else f"; more than {top['worthwhile_gpus']} do not pay"
         sentences.append(
             f"{str(kind).capitalize()} ({top['series']}): {top['gpus']} {unit} give {gain} of "
-            f"{top['baseline_gpus']:.0f}, {digits.percent(top['efficiency'])} efficient{paying}."
+            f"{top['baseline_gpus']:.0f}, {digits.percent(top['efficiency'])} efficient{_paying(series)}."
         )
     return " ".join(sentences)
+
+
+def _paying(series: pd.DataFrame) -> str:
+    enough = series["worthwhile_gpus"].iloc[0]
+    last, more = series[series["gpus"] == enough].iloc[-1], series[series["gpus"] > enough]
+    if more.empty:
+        return ""
+    at_best = (more["speedup_high"] / last["speedup"] - 1) / (more["gpus"].astype(float) / enough - 1)
+    return f"; more than {enough} {'do' if (at_best < WORTHWHILE).all() else 'may'} not pay"
 
 
 def _cost(best: Any, cheapest: Any) -> str:

@@ -13,7 +13,7 @@ from scalesweep.analysis.schema import setting_names
 HELD = {"strong": "global_batch", "weak": "batch_per_gpu"}
 GAINS = ["baseline_gpus", "speedup", "speedup_low", "speedup_high", "efficiency", "efficiency_low", "efficiency_high"]
 _RATES = ["samples_per_s", "samples_per_s_low", "samples_per_s_high", "steps_per_s"]
-_WORTHWHILE = 0.5  # of the ideal gain, for added GPUs to be paying
+WORTHWHILE = 0.5  # of the ideal gain, for added GPUs to be paying
 
 
 def scaling(summary: pd.DataFrame) -> pd.DataFrame:
@@ -67,7 +67,7 @@ def _worthwhile(rows: list[dict[Any, Any]]) -> int:
     best = rows[0]
     for row in rows[1:]:
         ideal = row["gpus"] / best["gpus"] - 1
-        if ideal and (row["samples_per_s"] / best["samples_per_s"] - 1) / ideal >= _WORTHWHILE:
+        if ideal and (row["samples_per_s"] / best["samples_per_s"] - 1) / ideal >= WORTHWHILE:
             best = row
     return int(best["gpus"])
 

@@ -71,6 +71,8 @@ def probe(
     if torch.distributed.is_initialized() or isinstance(trainer.model, torch.nn.DataParallel):
         strategies.isolate(trainer.model)
         found["replay_alone_ms"] = replay(held, False)
+    if torch.distributed.is_initialized():
+        found["replay_again_ms"] = replay(held, False)
 
     if cuda:
         count = max(1, min(len(held), int(0.1 / step_s)))

@@ -115,12 +115,17 @@ def _slowest(reports: list[Report]) -> dict[str, Any]:
         return found
     slowest = max(reports, key=lambda report: report.figures["replay_alone_ms"]).figures
     found |= {name: slowest.get(name) for name in ("replay_alone_ms", "kernel_ms")}
-    own = {report.rank: report.figures["replay_alone_ms"] + report.figures["wait_ms"] for report in reports}
-    last = max(own, key=lambda rank: own[rank])
-    others = [time_ms for rank, time_ms in own.items() if rank != last]
-    if others and own[last] - statistics.median(others) > 0.2 * reports[0].figures["step_ms"]:
-        found["straggler_rank"] = last
+    if len(reports) > 1:  # one brief replay may be slow by chance, so two must agree
+        first, second = (_straggler(reports, replay) for replay in ("replay_alone_ms", "replay_again_ms"))
+        found |= {"straggler_rank": first} if first is not None and first == second else {}
     return found
+
+
+def _straggler(reports: list[Report], replay: str) -> int | None:
+    own = {report.rank: report.figures[replay] + report.figures["wait_ms"] for report in reports}
+    last = max(own, key=lambda rank: own[rank])
+    lag = own.pop(last) - statistics.median(own.values())
+    return last if lag > 0.2 * reports[0].figures["step_ms"] else None
 
 
 def _warnings(job: Job, figures: dict[str, Any], local_ranks: int) -> list[str]:

@@ -25,6 +25,11 @@ def test_strong_and_weak_series_share_their_first_point_and_nothing_else():
     assert series["worthwhile_gpus"].first().to_dict() == {"strong": 2, "weak": 4}
 
 
+@pytest.mark.parametrize(("rates", "verb"), [(around(130), "do"), ([100, 130, 160], "may"), ([130], "may")])
+def test_more_gpus_are_ruled_out_only_beyond_noise(rates, verb):
+    assert f"more than 1 {verb} not pay" in answered(trials(around(100)), trials(rates, gpus=2))["Scaling"]
+
+
 def test_cards_are_never_pooled():
     points = summary(trials(around(100), card="Old"), trials(around(300), card="New"), trials(around(500), gpus=2))
     assert list(points["samples_per_s"]) == pytest.approx([500, 300, 100]) and list(points["speedup"]) == [1, 1, 1]
