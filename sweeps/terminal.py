@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,9 @@ _ROWS, _FAILURES = 20, 10
 
 
 def _plain(text: str) -> Text:
-    """Users' text is neither markup nor terminal codes."""
+    """Users' text is neither markup nor terminal codes, and may hold letters that the locale lacks."""
+    if not (encoding := sys.stdout.encoding or "utf-8").lower().startswith("utf"):
+        text = text.replace("±", "+/-").encode(encoding, "backslashreplace").decode(encoding)
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", text))
 
 

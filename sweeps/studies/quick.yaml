@@ -5,5 +5,6 @@ grid:
   batch_per_gpu: [16, 64]
   workers: [0, 2]
 params: {samples: 512, size: 48}
-repeats: 2
+exclude:
+  - {gpus: 2, workers: 2}
 measure: {min_seconds: 1, max_seconds: 1.5, tolerance: 0.05}

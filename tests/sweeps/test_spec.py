@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -189,6 +190,12 @@ def test_bad_input_exits_2_without_a_traceback_or_a_trace_on_disk(tmp_path):
         done = scalesweep("run", "quick", *arguments, cwd=tmp_path)
         assert done.returncode == 2 and done.stderr.startswith("error: ") and "Traceback" not in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_an_ascii_locale_escapes_what_it_cannot_print(tmp_path):
+    (tmp_path / "mine.yaml").write_text("name: é±\nworkload: small-cnn", encoding="utf-8")
+    done = scalesweep("plan", "mine.yaml", cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "\\xe9+/-: 1 points" in done.stdout
 
 
 def test_plan_lists_the_points_without_heavy_imports(tmp_path):
