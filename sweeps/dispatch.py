@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from scalesweep.analysis.axes import AXES
 from scalesweep.analysis.errors import InputError, SweepError
 from scalesweep.analysis.flags import FIT, SEARCH
-from scalesweep.sweeps import command, grid
+from scalesweep.sweeps import grid
 from scalesweep.sweeps.cluster import Cluster
 from scalesweep.sweeps.placement import Nodes, Placement
 from scalesweep.sweeps.progress import Progress
@@ -86,22 +85,15 @@ class Dispatcher:
         return None
 
     def _job(self, task: Task, placement: Placement) -> Job:
-        sweep, target = self._sweep, self._sweep.target
-        settings = {**task.point.settings, "nodes": len(placement.shapes)}
-        return Job(
-            settings={name: settings[name] for name in AXES},
-            device=self.nodes.device,
-            folder=str(target.folder),
-            workload=target.workload,
-            params={**target.fixed, **task.point.params},
-            command=command.fill(target.command, settings),
-            passed=target.passed,
+        job = self._sweep.job(task.point, self.nodes.device, len(placement.shapes))
+        return replace(
+            job,
             swept=self._swept,
-            measure=_measure(sweep.measure, task.role),
-            probe=task.probe and not (task.role and target.command),  # a script's batches cannot be replayed
+            measure=_measure(job.measure, task.role),
+            probe=task.probe and not (task.role and job.command),  # a script's batches cannot be replayed
             replays_only=task.role == SEARCH,
             give_up_below=task.give_up_below,
-            mode=self._modes.get(_kind(task), target.mode),
+            mode=self._modes.get(_kind(task), job.mode),
         )
 
     def finish(self, started: Started, outcome: Outcome) -> None:

@@ -15,7 +15,7 @@ from scalesweep.analysis.axes import AXES, PARAM, Axis
 from scalesweep.analysis.errors import InputError, suggest
 from scalesweep.sweeps import command, grid, target, yaml_text
 from scalesweep.sweeps.grid import Point
-from scalesweep.trainables.job import Measure
+from scalesweep.trainables.job import Job, Measure
 
 STUDIES = Path(__file__).with_name("studies")
 _SWITCHES = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
@@ -76,6 +76,21 @@ class Sweep:
     search: str
     objective: str
     budget_seconds: float | None
+
+    def job(self, point: Point, device: str, nodes: int) -> Job:
+        """A plain trial of the point."""
+        settings = {**point.settings, "nodes": nodes}
+        return Job(
+            settings={name: settings[name] for name in AXES},
+            device=device,
+            folder=str(self.target.folder),
+            workload=self.target.workload,
+            params={**self.target.fixed, **point.params},
+            command=command.fill(self.target.command, settings),
+            passed=self.target.passed,
+            measure=self.measure,
+            mode=self.target.mode,
+        )
 
 
 def studies() -> list[str]:

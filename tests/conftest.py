@@ -1,16 +1,16 @@
 import os
 import shutil
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 from hypothesis import settings
 
-from scalesweep.analysis.axes import AXES
 from scalesweep.analysis.diagnosis import diagnose
 from scalesweep.analysis.schema import trials_table
-from scalesweep.sweeps import command, spec
+from scalesweep.sweeps import spec
 from scalesweep.trainables import cards, host
-from scalesweep.trainables.job import Job, Seat
+from scalesweep.trainables.job import Seat
 from scalesweep.trainables.node import Node
 from scalesweep.trainables.trial import run_trial
 from support import BRIEF, KNOWN
@@ -48,20 +48,8 @@ def trial(node, request, tmp_path):
         if "global_batch" in grid:
             content["grid"] = grid
         sweep = spec.load(what | content | {"measure": BRIEF | (measure or {})}, {})
-        (point,), target = sweep.points, sweep.target
-        job = Job(
-            settings={name: point.settings[name] for name in AXES} | {"nodes": 1},
-            device=device,
-            folder=str(tmp_path),
-            workload=target.workload,
-            params={**target.fixed, **point.params},
-            command=command.fill(target.command, point.settings),
-            passed=target.passed,
-            swept=swept,
-            measure=sweep.measure,
-            probe=probe,
-            mode=target.mode,
-        )
+        (point,) = sweep.points
+        job = replace(sweep.job(point, device, nodes=1), folder=str(tmp_path), swept=swept, probe=probe)
         seat = Seat(cards=("0",) * job.settings["gpus"] if device == "cuda" else (), port=host.free_port())
         outcome = run_trial(job, [node], [seat])
         print(outcome.status, outcome.error, outcome.flags, outcome.log[-3000:])
