@@ -6,14 +6,13 @@ import jinja2
 import pandas as pd
 
 from scalesweep.analysis import charts, digits, flags, tables
-from scalesweep.analysis.answer import answer
 from scalesweep.analysis.prediction import predict
 from scalesweep.analysis.schema import ENVIRONMENT
 from scalesweep.analysis.series import scaling
 from scalesweep.analysis.store import Manifest
 
 
-def render(summary: pd.DataFrame, manifest: Manifest) -> str:
+def render(summary: pd.DataFrame, manifest: Manifest, answer: dict[str, str]) -> str:
     source = files("scalesweep.analysis").joinpath("report.html.j2").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
     ranking = tables.ranking(summary)
@@ -31,7 +30,7 @@ def render(summary: pd.DataFrame, manifest: Manifest) -> str:
     return template.render(
         manifest=manifest,
         counts=summary["status"].value_counts().to_dict(),
-        answer=answer(summary, manifest),
+        answer=answer,
         warnings=flags.explain(summary),
         chart={
             chart.__name__: charts.draw(chart, summary)

@@ -30,10 +30,10 @@ def publish(store: Store, tracker: Tracker | None, asked: set[str] | None = None
     with writing(store.folder):
         store.merge()
         store.write(SUMMARY, pa.Table.from_pandas(summary, preserve_index=False))
-        store.folder.write(REPORT, report.render(summary, store.manifest).encode())
+        sentences = answer(summary, store.manifest)
+        store.folder.write(REPORT, report.render(summary, store.manifest, sentences).encode())
     statuses = set(trials["status"] if asked is None else trials.loc[trials["point"].isin(asked), "status"])
     failed = bool(statuses & {"failed", "timeout"}) or not statuses & {"ok", "oom"}
-    sentences = answer(summary, store.manifest)
     if tracker:
         tracker.flush()
         for name, run in list(tracker.run_ids.items()):

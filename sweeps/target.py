@@ -1,8 +1,8 @@
 """Finds a workload and checks its parameters from its source alone, since importing it would mean waiting for torch."""
 
 import ast
+import functools
 import hashlib
-import importlib.machinery
 import importlib.util
 import re
 import sys
@@ -98,6 +98,7 @@ def _shipped(name: str) -> tuple[str, dict[str, Any]]:
     raise InputError(f"workload: nothing is called {name!r}. {hint}")
 
 
+@functools.cache
 def _classifiers() -> list[str]:
     models = module_file("torchvision.models", map(Path, sys.path))
     sources = [path.read_text(encoding="utf-8") for path in sorted(models.parent.glob("*.py"))] if models else []

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from scalesweep.analysis import report
+from scalesweep.analysis.answer import answer
 from scalesweep.analysis.summary import summarize
 from support.made_up import around, large_grid, store, trials
 from support.services import browser
@@ -23,7 +24,8 @@ def page():
 def show(page, tmp_path):
     def show(*points, **manifest):
         stored = store(*points, **manifest)
-        text = report.render(summarize(stored.trials(), 2.5), stored.manifest)
+        summary = summarize(stored.trials(), 2.5)
+        text = report.render(summary, stored.manifest, answer(summary, stored.manifest))
         (tmp_path / "report.html").write_text(text, encoding="utf-8")
         page.goto((tmp_path / "report.html").as_uri())
         page.screenshot(path=tmp_path / "report.png", full_page=True)
