@@ -1,29 +1,29 @@
-"""Are the figures true, and what does a trial cost? python benchmarks/truth.py [agreement] [cost]
+"""Are the figures true, and what does a trial cost? python benchmarks/truth.py [agreement] [cost] [stock] [--pairs N]
 
-`agreement` sets scalesweep against plain loops. `cost` sets it against stock Tune with MLflowLoggerCallback, and
-against a bare forked process. Without a GPU the workloads are shrunk.
+`agreement` sets scalesweep's rates against plain loops'. `cost` sets a trial's time against a bare forked process's,
+and `stock` times the same under stock Tune. Without a GPU the workloads are shrunk.
 """
 
-import functools
-import statistics
-import sys
+import argparse
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
-import ray
 from loops import DEVICE, in_fresh_process, plain_loop
 from scipy import stats
+from stock import start_ray, stock_tune
 
 from scalesweep.sweeps import run
+from scalesweep.sweeps.progress import Progress
 
 GPU = DEVICE == "cuda"
-ROUNDS = 3
 SMALL = {} if GPU else {"samples": 256, "size": 32}
 RESNET = {"images": 1024} if GPU else {"model": "resnet18", "images": 128, "size": 32}
 SHORT_STEP = {"batch_per_gpu": 64, "precision": "tf32", "data": "device"}
+BRIEF_JOB = {"workload": "small-cnn", "params": SMALL, "seconds": 1} | SHORT_STEP
 
 
 def sweep(workload, params, grid, repeats, seconds):
@@ -35,74 +35,53 @@ def sweep(workload, params, grid, repeats, seconds):
         return pd.read_parquet(Path(out, "trials.parquet")).sort_values("started_at_s")
 
 
-def show(case, ours, plain):
-    ours, plain = list(ours), list(plain)
-    gap = f"{statistics.fmean(ours) / statistics.fmean(plain) - 1:+.1%}"
-    if len(plain) > 1:
-        ends = stats.ttest_ind(np.log(ours), np.log(plain), equal_var=False).confidence_interval()
-        gap += " (95%: {:+.1%} to {:+.1%})".format(*np.expm1(ends))
-    print(f"{case}: scalesweep {np.round(ours)}, plain loop {np.round(plain)} samples/s, {gap}", flush=True)
+def compare(case, workload, params, grid, repeats):
+    """The host's speed drifts, so a plain loop with the same settings runs after each trial, before the next."""
+    pairs = []
+
+    def after_trial(progress, task, row, left):
+        settings = {name: row[name] for name in grid}
+        plain = in_fresh_process(plain_loop, 2, workload=workload, params=params, **settings)
+        pairs.append(settings | {"ours": row["samples_per_s"], "plain": plain})
+        print(pairs[-1], flush=True)
+
+    with mock.patch.object(Progress, "trial", after_trial):
+        sweep(workload, params, grid, repeats, 2)
+    for settings, point in pd.DataFrame(pairs).groupby(list(grid)):
+        ratios = np.log(point["ours"] / point["plain"])
+        gap = f"{np.expm1(ratios.mean()):+.1%}"
+        if len(ratios) > 1:
+            gap += " (95%: {:+.1%} to {:+.1%})".format(*np.expm1(stats.ttest_1samp(ratios, 0).confidence_interval()))
+        print(f"{case} {settings}: {point['ours'].mean():.0f} against {point['plain'].mean():.0f}, {gap}", flush=True)
 
 
 def agreement():
     fp32 = {"batch_per_gpu": 64, "precision": "fp32", "data": "device", "workers": 8}
-    orders = [sweep("classifier", RESNET, fp32 | {"cudnn_benchmark": order}, 1, 2) for order in ([0, 1], [1, 0])]
-    for trials in orders:
-        print("in this order:", [(row.cudnn_benchmark, round(row.samples_per_s)) for row in trials.itertuples()])
-    for on, trials in pd.concat(orders).groupby("cudnn_benchmark"):
-        plain = in_fresh_process(plain_loop, "classifier", RESNET, 2, **fp32, cudnn_benchmark=bool(on))
-        show(f"GPU-bound, cudnn_benchmark={on}", trials["samples_per_s"], [plain])
-
-    cases = {"short step": SHORT_STEP, "loader-bound": SHORT_STEP | {"data": "loader", "workers": 8 if GPU else 1}}
-    for case, settings in cases.items():
-        loop = functools.partial(in_fresh_process, plain_loop, "small-cnn", SMALL, 2, **settings)
-        ours, plain = [], []
-        for _ in range(ROUNDS):  # the host's speed drifts, so the two take turns
-            plain.append(loop())
-            ours += list(sweep("small-cnn", SMALL, settings, 2, 2)["samples_per_s"])
-            plain.append(loop())
-        show(case, ours, plain)
-
-
-def stock_trial(config):
-    from loops import plain_loop
-    from ray import tune
-
-    tune.report({"samples_per_s": plain_loop(**config["job"]), "ended": time.time()})
-
-
-def stock_tune(jobs):
-    """Seconds for each trial after the first."""
-    from ray import tune
-    from ray.air.integrations.mlflow import MLflowLoggerCallback
-
-    whole_node = {"cpu": ray.cluster_resources()["CPU"], "gpu": int(GPU)}
-    with tempfile.TemporaryDirectory() as scratch:
-        results = tune.Tuner(
-            tune.with_resources(stock_trial, whole_node),
-            param_space={"job": tune.grid_search(jobs)},
-            run_config=tune.RunConfig(
-                storage_path=scratch, verbose=0, callbacks=[MLflowLoggerCallback(MLFLOW, experiment_name="stock")]
-            ),
-        ).fit()
-    return np.diff(sorted(result.metrics["ended"] for result in results))
+    compare("GPU-bound", "classifier", RESNET, fp32 | {"cudnn_benchmark": [False, True]}, 1)
+    compare("short step", "small-cnn", SMALL, SHORT_STEP, options.pairs)
+    loader = {"data": "loader", "workers": 8 if GPU else 1}
+    compare("loader-bound", "small-cnn", SMALL, SHORT_STEP | loader, options.pairs)
 
 
 def cost():
-    job = {"workload": "small-cnn", "params": SMALL, "seconds": 1} | SHORT_STEP
     ends = []
-    for _ in range(4):
-        in_fresh_process(plain_loop, **job)
+    for _ in range(5):
+        in_fresh_process(plain_loop, **BRIEF_JOB)
         ends.append(time.time())
-    ours = np.diff(sweep("small-cnn", SMALL, SHORT_STEP, 5, 1)["started_at_s"]).mean()
-    bare, stock = np.diff(ends).mean(), stock_tune([job] * 3).mean()
-    print(f"each further 1 s trial: scalesweep {ours:.2f} s, bare fork {bare:.2f} s, stock Tune {stock:.2f} s")
-    print(f"that is {ours / stock:.0%} of stock Tune, and {ours - bare:+.2f} s on a bare fork")
+    ours, bare = np.diff(sweep("small-cnn", SMALL, SHORT_STEP, 5, 1)["started_at_s"]).mean(), np.diff(ends).mean()
+    print(f"each further 1 s trial: scalesweep {ours:.2f} s, bare fork {bare:.2f} s, {ours - bare:+.2f} s", flush=True)
+
+
+def stock():
+    print(f"each further 1 s trial: stock Tune {stock_tune([BRIEF_JOB] * 3).mean():.2f} s", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as store:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["agreement", "cost", "stock"])
+    parser.add_argument("--pairs", type=int, default=10)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as store, start_ray():
         MLFLOW = f"sqlite:///{store}/mlflow.db"
-        ray.init(include_dashboard=False, log_to_driver=False, object_store_memory=2**28)
-        for part in sys.argv[1:] or ["agreement", "cost"]:
-            {"agreement": agreement, "cost": cost}[part]()
+        for part in options.parts:
+            {"agreement": agreement, "cost": cost, "stock": stock}[part]()

@@ -1,4 +1,4 @@
-"""The job that the four scripts share, and their own stopwatch. None of them knows of scalesweep.
+"""The job that the scripts share, and their own stopwatch. None of them knows of scalesweep.
 
 A script prints its rate after each epoch. With LONG_RUN=SECONDS in its environment, it exits after that long.
 """
@@ -11,7 +11,7 @@ from torch import nn
 
 CUDA = torch.cuda.is_available()
 BATCH, EPOCH = 64, 64
-WIDTH = int(os.environ.get("WIDTH", 4096 if CUDA else 256))
+WIDTH = 4096 if CUDA else 256
 
 
 def dataset():
