@@ -28,6 +28,11 @@ def is_starved(row: Row) -> bool:
     return bool(row["workers"]) and wait > 0.2 * step and step > 1.2 * (row["replay_host_ms"] or 0)
 
 
+def arithmetic(point: Point) -> int:
+    """Higher for a precision that is usually faster."""
+    return {"bf16": 3, "fp16": 3, "tf32": 2, "fp32": 0}.get(point.settings["precision"], 1)
+
+
 class Evidence:
     def __init__(self, points: Sequence[Point], by_cost: bool) -> None:
         self.trials: dict[str, list[Row]] = {}  # by point
@@ -89,13 +94,14 @@ class Evidence:
         """One of the point's values lost every time, beside each of its other values: so no interaction is missed."""
         for axis in self._axes:
             alike = [other for other in self._known(self._measured) if other.settings[axis] == point.settings[axis]]
-            if len(alike) < _PAIRS:
-                continue
-            # A poorer feed can hide a difference but not reverse it, so it need not have been tried.
-            others = [name for name in self._axes if name != axis and (axis in FEED or name not in FEED)]
             for rival in self._kin[self._key(point, (axis,))]:
                 if rival is point or rival.id in self.dead:
                     continue
+                # A poorer feed can hide a difference but not reverse it, so it need not have been tried. Nor need
+                # cudnn.benchmark, which is slow to start, for a precision that lost to one that usually beats it.
+                expected = arithmetic(rival) > arithmetic(point)
+                excused = (axis, *FEED * (axis not in FEED), *["cudnn_benchmark"] * expected)
+                others = [name for name in self._axes if name not in excused]
                 pairs = [
                     (mine, theirs)
                     for mine in alike
@@ -103,7 +109,7 @@ class Evidence:
                     if theirs.settings[axis] == rival.settings[axis]
                 ]
                 if (
-                    len(pairs) >= _PAIRS
+                    len(pairs) >= _PAIRS - expected
                     and all(self.score(theirs) > _CLEARLY * self.score(mine) for mine, theirs in pairs)
                     and all(any(mine.settings[name] == point.settings[name] for mine, _ in pairs) for name in others)
                 ):

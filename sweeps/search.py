@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from scalesweep.analysis.flags import SEARCH, has, is_sound
-from scalesweep.sweeps.evidence import Evidence, is_starved
+from scalesweep.sweeps.evidence import Evidence, arithmetic, is_starved
 from scalesweep.sweeps.grid import Point
 from scalesweep.sweeps.schedule import OUT_OF_TIME, Row, Task
 from scalesweep.sweeps.spec import Sweep
@@ -16,7 +16,7 @@ _GIVE_UP = 0.85  # of the leader
 _FAR_BEHIND = 0.8
 _SIGMAS = 2.2
 _USUAL_NOISE = {False: 0.02, True: 0.05}  # between repeats, until they show their own; by whether the loader starves
-_LEAST_REMATCHES, _REMATCH_SHARE = 8, 0.1  # of a full grid's trials
+_LEAST_REMATCHES, _REMATCH_SHARE = 3, 0.06  # for each of the sweep's repeats; the share is of its points
 
 
 class Search:
@@ -102,7 +102,7 @@ class Search:
         """Of the leader and the point most likely to beat it, the one that is less well known."""
         evidence, alive = self._evidence, self._evidence.alive()
         rematches = sum(len(evidence.trials[point.id]) - 1 for point in alive) + len(self._running)
-        if rematches >= max(_LEAST_REMATCHES, _REMATCH_SHARE * len(self._points) * self._sweep.repeats):
+        if rematches >= self._sweep.repeats * max(_LEAST_REMATCHES, _REMATCH_SHARE * len(self._points)):
             return None
         noise = _noise([evidence.trials[point.id] for point in alive])
 
@@ -149,9 +149,12 @@ def _noise(trials: list[list[Row]]) -> dict[bool, float]:
 
 
 def _promise(point: Point) -> tuple[Any, ...]:
-    """The order of the looks: the best feed first, which shows what the card can do, then what is usually fast."""
+    """The order of the looks.
+
+    The best feed comes first, since it shows what the card can do. Then what is quick to start, and usually fast.
+    """
     s = point.settings
     feed = {"device": 2, "pinned": 1}.get(s["data"], 0), s["workers"], s["persistent_workers"], s["pin_memory"]
-    arithmetic = {"bf16": 4, "fp16": 3, "tf32": 2, "fp32": 0}.get(s["precision"], 1)
-    device = s["gpus"], arithmetic, s["channels_last"], not s["read_loss"], s["strategy"] == "ddp", s["batch_per_gpu"]
-    return tuple(value or 0 for value in (*feed, s["prefetch_factor"], *device))
+    device = s["gpus"], arithmetic(point), s["channels_last"], not s["read_loss"], s["strategy"] == "ddp"
+    order = *feed, s["prefetch_factor"], not s["cudnn_benchmark"], *device, s["batch_per_gpu"]
+    return tuple(value or 0 for value in order)

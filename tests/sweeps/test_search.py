@@ -71,6 +71,13 @@ def test_a_spike_in_a_poor_batch_and_a_poor_precision_is_found(batch, precision)
     assert (found["batch_per_gpu"], found["precision"]) == (batch, precision)
 
 
+@pytest.mark.parametrize(("loser", "tuned"), [("fp32", False), ("bf16", True)])
+def test_cudnn_benchmark_is_tried_on_a_losing_precision_only_if_its_loss_is_a_surprise(loser, tuned):
+    grid = {"precision": ["fp32", "bf16"], "batch_per_gpu": [8, 16], "cudnn_benchmark": [False, True]}
+    played = search(Exact(grid, lambda s: s["batch_per_gpu"] * (1 if s["precision"] == loser else 2)))
+    assert any(s["cudnn_benchmark"] for s in looked_at(played) if s["precision"] == loser) == tuned
+
+
 def test_workers_are_not_swept_where_the_card_is_the_limit():
     played = search(Exact({"workers": [0, 2, 8], "batch_per_gpu": [8, 16]}, lambda s: s["batch_per_gpu"]))
     assert {settings["workers"] for settings in looked_at(played)} == {8}
