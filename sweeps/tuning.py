@@ -17,7 +17,8 @@ from scalesweep.sweeps.shipping import Code
 from scalesweep.sweeps.trainable import Order, Trial
 
 # Tune walks all of an experiment's trials at each event, so a long sweep is a series of experiments.
-_TRIALS_PER_EXPERIMENT = 200
+# Each begins with new actors, which take seconds to warm. This size balances the two costs.
+_TRIALS_PER_EXPERIMENT = 2500
 _SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
