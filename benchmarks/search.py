@@ -1,11 +1,12 @@
-"""What does the answer cost? python benchmarks/search.py FOLDER
+"""What does the answer cost? python benchmarks/search.py FOLDER [grid] [best] [stock]
 
-ResNet-50 on JPEG files over 48 points, three ways: `search: best`, stock Tune on a sample, and the full grid. About
+ResNet-50 on JPEG files over 48 points, three ways: the full grid, `search: best`, and stock Tune on a sample. About
 twenty minutes on an H100; after Ctrl-C the same command goes on. Without a GPU the job is shrunk.
 """
 
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -30,10 +31,10 @@ SWEEP = {"workload": "classifier", "params": PARAMS, "grid": {"gpus": 1} | GRID,
 POINTS = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
 
 
-def sweep(search):
+def sweep(name):
     """Seconds for the whole command, with the start of Ray and of a new MLflow store."""
-    (FOLDER / f"{search}.yaml").write_text(json.dumps(SWEEP | {"search": search}))
-    command = ["run", f"{search}.yaml", "--out", search, "--mlflow", f"{search}.db"]
+    (FOLDER / f"{name}.yaml").write_text(json.dumps(SWEEP | {"search": name}))
+    command = ["run", f"{name}.yaml", "--out", name, "--mlflow", f"{name}.db"]
     began = time.monotonic()
     subprocess.run([sys.executable, "-m", "scalesweep.sweeps", *command], cwd=FOLDER, check=True)
     return time.monotonic() - began
@@ -49,13 +50,13 @@ def stock():
         return list(stock_tune([job | sample[0] | {"seconds": 0}, *(job | point for point in sample)]))
 
 
-def once(name, measure):
-    if not (file := FOLDER / f"{name}.json").exists():
-        file.write_text(json.dumps(measure()))
-    return json.loads(file.read_text())
+def search():
+    shutil.rmtree(FOLDER / "best", ignore_errors=True)  # one that was resumed would seem quick
+    return sweep("best")
 
 
-def compare(command_s, stock_s):
+def compare():
+    command_s, stock_s = (json.loads((FOLDER / f"{name}.json").read_text()) for name in ("best", "stock"))
     best, grid = (pd.read_parquet(FOLDER / name / "trials.parquet") for name in ("best", "grid"))
     rates = grid.groupby(list(GRID))["samples_per_s"].mean().sort_values(ascending=False)
     pick = pd.read_parquet(FOLDER / "best/summary.parquet").query("status == 'ok'").nlargest(1, "samples_per_s").iloc[0]
@@ -68,10 +69,13 @@ def compare(command_s, stock_s):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
     (FOLDER := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
     classifier.build(**PARAMS)  # writes the JPEG files, so that none of the three pays for that
-    times = once("best", lambda: sweep("best")), once("stock", stock)
-    once("grid", lambda: sweep("grid"))
-    compare(*times)
+    parts = {"grid": lambda: sweep("grid"), "best": search, "stock": stock}
+    for part in sys.argv[2:] or parts:
+        if not (file := FOLDER / f"{part}.json").exists():
+            file.write_text(json.dumps(parts[part]()))
+    if all((FOLDER / f"{part}.json").exists() for part in parts):
+        compare()

@@ -40,7 +40,7 @@ def compare(case, workload, params, grid, repeats):
     pairs = []
 
     def after_trial(progress, task, row, left):
-        settings = {name: row[name] for name in grid}
+        settings = {name: row[name] if isinstance(value, list) else value for name, value in grid.items()}
         plain = in_fresh_process(plain_loop, 2, workload=workload, params=params, **settings)
         pairs.append(settings | {"ours": row["samples_per_s"], "plain": plain})
         print(pairs[-1], flush=True)
