@@ -10,13 +10,14 @@ from rich.console import Console
 from scalesweep.analysis import digits
 from scalesweep.analysis.flags import FIT
 from scalesweep.sweeps.schedule import Row, Task
+from scalesweep.sweeps.terminal import plain
 
 
 class Progress:
     def __init__(self, names: Sequence[str]) -> None:
         self.began = time.monotonic()
         self._names = names
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(stderr=True, soft_wrap=True)
         self._bar = rich.progress.Progress(
             rich.progress.SpinnerColumn(),
             rich.progress.BarColumn(),
@@ -41,7 +42,7 @@ class Progress:
             self._bar.stop()
 
     def note(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(plain(text))
 
     def trial(self, task: Task, row: Row, left: int) -> None:
         if task.pruned:

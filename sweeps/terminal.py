@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _ROWS, _FAILURES = 20, 10
 
 
-def _plain(text: str) -> Text:
+def plain(text: str) -> Text:
     """Users' text is neither markup nor terminal codes, and may hold letters that the locale lacks."""
     if not (encoding := sys.stdout.encoding or "utf-8").lower().startswith("utf"):
         text = text.replace("±", "+/-").encode(encoding, "backslashreplace").decode(encoding)
@@ -26,15 +26,15 @@ def _plain(text: str) -> Text:
 
 
 def say(text: str = "", error: bool = False) -> None:
-    Console(stderr=error, soft_wrap=True).print(_plain(text))
+    Console(stderr=error, soft_wrap=True).print(plain(text))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     grid = Table(box=None, pad_edge=False, padding=(0, 1))
     for heading in headings:
-        grid.add_column(_plain(heading), overflow="fold")
+        grid.add_column(plain(heading), overflow="fold")
     for row in rows:
-        grid.add_row(*map(_plain, row))
+        grid.add_row(*map(plain, row))
     # A figure cut to fit would be a wrong one, so lines are as long as they need to be.
     with (console := Console(width=10_000)).capture() as captured:
         console.print(grid)

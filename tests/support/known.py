@@ -95,7 +95,7 @@ def faulty(fault="none", log=None, on_rank=0, from_batch=0):
             call = next(calls)
         if call >= 2 and rank() == on_rank and len(batch[0]) >= from_batch:
             if fault == "raise":
-                raise ValueError("planted <b>fault</b> at postgresql://me:hunter2@db/x")
+                raise ValueError("planted <b>fault</b> \x1b[2J at postgresql://me:hunter2@db/x")
             if fault == "oom":
                 torch.empty(1 << 50, device=batch[0].device)
             if fault == "segfault":
