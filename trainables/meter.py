@@ -17,6 +17,7 @@ from scalesweep.trainables.window import (
     Steps,
     Window,
     estimate,
+    has_backlog,
     has_short_epochs,
     is_starved,
     refilled,
@@ -123,7 +124,7 @@ class Meter:
             restart_share(steps, np.arange(start, self._known), rhythm) > 0.005 * steps.seconds[start:].mean()
         )
         if not short:
-            backlog = starved and self._drained < start - 1 and not steps.first[start]
+            backlog = starved and has_backlog(steps, self._drained, start, rhythm)
             if (backlog and not late) or (self._drained < 0 and (backlog or unsure)):
                 return True, False
             if self._drained >= 0:
@@ -135,7 +136,9 @@ class Meter:
         steady = window.margin <= measure.tolerance
         self._flags = ["restart_estimated"] if unsure and window.restart_s > 0.01 * window.step_s else []
         rate = window.samples / window.step_s
-        if window.seconds >= _GIVE_UP_SECONDS and rate * (1 + min(window.margin, 0.25)) < self._give_up_below:
+        refilling = self._drained >= max(0, self._known - rhythm.round)
+        telling = window.seconds >= _GIVE_UP_SECONDS and not refilling
+        if telling and rate * (1 + min(window.margin, 0.25)) < self._give_up_below:
             self._flags.append("cut_short")
             return False, True
         if self._flags and (rhythm.epoch or 0) * window.step_s < measure.max_seconds and not late:

@@ -29,7 +29,8 @@ from scalesweep.trainables.workload import Workload
 def run(job: Job, seat: Seat, mailbox: str) -> None:
     """Rank and world size come from torchrun's environment variables, which the workload may read too."""
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    if torch.get_num_threads() != (threads := int(os.environ["OMP_NUM_THREADS"])):
+        torch.set_num_threads(threads)  # only if need be: it makes a thread pool that each loader worker must rebuild
     devices = _devices(job, seat)
     precision.require(job.settings["precision"], devices[0])
     agree = _join(job, seat, devices[0], mailbox) if ranks > 1 else list

@@ -8,6 +8,7 @@ import numpy.ma  # or np.median would import it in the middle of a timed step
 
 # Student's t at 97.5% for 3 to 10 blocks. scipy would cost each watched script half a second.
 _T = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365, 9: 2.306, 10: 2.262}
+_REFILL_ROUNDS = 2  # a DataLoader's usual prefetch
 
 
 @dataclass(frozen=True)
@@ -64,23 +65,45 @@ def refilled(steps: Steps, start: int, rhythm: Rhythm) -> int:
     """Where the window begins after a drain. Until the queues are full all workers run at once, which slows steps."""
     size, half, busy = rhythm.round, (start + len(steps.seconds)) // 2, steps.busy
     begin = end = start + int(steps.first[start])
-    if size and not steps.first[begin:].any():
-        while end + size <= half and busy[end : end + size].mean() > 1.05 * busy[half:].mean():
-            end += size
-    return end if end > begin else start
+    while size and end < len(busy) and not steps.first[begin:].any():
+        if end + size <= half:
+            usual = busy[half:].mean()
+        elif end < begin + _REFILL_ROUNDS * size:
+            usual = np.median(busy[half:])  # the later half is too short to be free of the refill itself
+        else:
+            break
+        if busy[end : end + size].mean() <= 1.05 * usual:
+            break
+        end += size
+    return min(end, len(busy)) if end > begin else start
+
+
+def has_backlog(steps: Steps, drained: int, start: int, rhythm: Rhythm) -> bool:
+    """Whether batches may have piled up between a drain and `start`. The refill's own slow steps are too brief."""
+    if drained >= start - 1 or steps.first[start]:
+        return False
+    if drained < 0 or _waits(steps, start):
+        return True
+    usual = np.median(steps.busy[start:])
+    round_s = max(rhythm.round * usual, steps.wait[drained])
+    return bool((steps.busy[drained + 1 : start] - usual).sum() > 0.5 * round_s)
+
+
+def _waits(steps: Steps, start: int) -> bool:
+    inner = start + np.flatnonzero(~steps.first[start:])
+    return bool(not len(inner) or steps.wait[inner].sum() > 0.02 * steps.seconds[inner].sum())
 
 
 def is_starved(steps: Steps, start: int, rhythm: Rhythm) -> bool:
     """Whether the loader may be what sets the pace, so that only whole rounds of its workers can be trusted."""
     if not rhythm.round:
         return False
-    inner = start + np.flatnonzero(~steps.first[start:])
-    if not len(inner) or steps.wait[inner].sum() > 0.02 * steps.seconds[inner].sum():
+    if _waits(steps, start):
         return True
     # An epoch's first batch takes as long as a whole round. No wait so far proves little if that was slow: the
     # steps may have lived on batches prefetched during warm-up, or on the first round alone.
     latest = int(np.flatnonzero(steps.first)[-1]) if steps.first.any() else 0
-    slow = steps.wait[latest] > 0.6 * rhythm.round * np.median(steps.busy[inner])
+    slow = steps.wait[latest] > 0.6 * rhythm.round * np.median(steps.busy[start:][~steps.first[start:]])
     return bool(slow and (latest < start or len(steps.seconds) - latest <= rhythm.round + 1))
 
 

@@ -1,9 +1,13 @@
 """Each axis takes effect, as seen from inside the workload."""
 
+import shutil
+
 import numpy as np
 import pytest
+import torch
 
-from support import notes
+from scalesweep.trainables import host
+from support import KNOWN, notes
 
 gpu = pytest.mark.gpu
 
@@ -137,3 +141,13 @@ def test_the_card_is_described(trial):
     figures = trial("on_card", measure={"min_seconds": 1}).figures
     assert all(figures[name] for name in ("card", "driver", "cuda", "cudnn", "energy_j", "peak_memory_gib"))
     assert figures["gpu_utilization_percent"] > 50
+
+
+def test_a_lone_rank_has_no_thread_pool_that_a_plain_script_lacks(trial, tmp_path):
+    if host.threads(1) != torch.get_num_threads():
+        pytest.skip("PyTorch's default does not fit this container")
+    shutil.copy(KNOWN, tmp_path)
+    (tmp_path / "counting.py").write_text(
+        "import os\nprint('threads:', len(os.listdir('/proc/self/task')))\nfrom known import sleepy as build\n"
+    )
+    assert "threads: 1\n" in trial(shipped=f"{tmp_path}/counting.py:build").log

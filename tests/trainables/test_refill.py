@@ -1,0 +1,61 @@
+"""The meter, replayed on steps recorded on an H100: ResNet-50 with 16 workers on 16 cores. Times are in ms.
+
+After a drain all workers run at once, and take the training process's core for a while.
+"""
+
+import itertools
+
+import pytest
+import torch
+
+from scalesweep.trainables.clock import Clock
+from scalesweep.trainables.job import Measure
+from scalesweep.trainables.meter import Meter, Next
+from scalesweep.trainables.window import Rhythm
+
+REFILLS = {  # by the step's steady time
+    88: [241, 192, 165, 192, 194, 111, 92, 91, 92, 91, 92, 93, 92, 93, 92, 96, 187],
+    92: [159, 210, 132, 145, 145, 87, 89, 94, 91, 92, 101, 98, 94, 97, 110, 116, 98],
+    75: [112, 184, 163, 86, 77, 88, 92, 91, 89, 81, 82, 80, 75, 88, 145, 209, 99, 91, 82, 80, 79, 87],
+    170: [203, 199, 208, 198, 197],
+}
+
+
+class Played(Clock):
+    now = 0.0
+
+    def mark(self):
+        return self.now
+
+
+def replay(steady, refill, restart=1800, max_seconds=4, give_up_below=0):
+    """The report, and the number of drains."""
+    meter = Meter(Played(torch.device("cpu")), Measure(2, max_seconds), give_up_below=give_up_below)
+    meter.rhythm = Rhythm(16, 780)
+    for drains in itertools.count():
+        busy = itertools.chain([steady], refill if drains else [], itertools.repeat(steady))
+        for number, each in enumerate(busy):
+            wait = 0 if number else restart / 1000
+            meter.clock.now += wait + each / 1000
+            if (verdict := meter.step(1, wait, first=not number)) is Next.STOP:
+                return meter.report(0), drains
+            if verdict is Next.DRAIN:
+                break
+
+
+@pytest.mark.parametrize("max_seconds", [2, 4, 30])
+@pytest.mark.parametrize("steady", REFILLS)
+def test_a_window_is_never_spent_on_the_refill(steady, max_seconds):
+    report, drains = replay(steady, REFILLS[steady], max_seconds=max_seconds)
+    assert report.figures["step_ms"] == pytest.approx(steady + 1800 / 780, rel=0.03) and drains == 1
+
+
+@pytest.mark.parametrize(("share", "cut"), [(0.85, False), (1.5, True)])
+def test_a_search_does_not_give_up_on_the_refill(share, cut):
+    report, _ = replay(88, REFILLS[88], restart=700, give_up_below=share * 1000 / 88)
+    assert ("cut_short" in report.flags) == cut
+
+
+def test_a_long_pause_after_a_drain_is_drained_again():
+    report, drains = replay(88, iter([88, 88, 1500]), max_seconds=30)
+    assert drains == 2 and report.figures["step_ms"] == pytest.approx(88 + 1800 / 780, rel=0.02)
