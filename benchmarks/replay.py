@@ -1,7 +1,8 @@
 """Does `search: best` find the best? python benchmarks/replay.py [RESULTS...]
 
-Replays it over 200 seeds on simulated grids, and on each full sweep's results that are named. Random search and
-Optuna's TPE get as much time as it took, all of it for choosing, and pick the point with the highest mean.
+Replays it over 200 seeds on simulated grids, and on each full sweep's results that are named: by default the grid of
+search.py, as recorded on an H100. Random search and Optuna's TPE get as much time as it took, all of it for choosing,
+and pick the point with the highest mean.
 """
 
 import functools
@@ -10,6 +11,7 @@ import random
 import statistics
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 import optuna
 from grids import WINDOW_S, Recorded, Simulated, play
@@ -77,5 +79,5 @@ def replay(name, make):
 if __name__ == "__main__":
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     replay("simulated", Simulated)
-    for folder in sys.argv[1:]:
+    for folder in sys.argv[1:] or [Path(__file__).with_name("resnet50-h100")]:
         replay(folder, functools.partial(Recorded, folder=folder))
