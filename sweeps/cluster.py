@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from scalesweep.sweeps.placement import Shape
 from scalesweep.trainables import cards, host
 from scalesweep.trainables.job import Invalid
 
+_JOIN_SECONDS = 900
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AIR_NEW_OUTPUT": "0"}
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # serve on loopback only
@@ -92,7 +94,8 @@ class Cluster:
         self.embedded = embedded
         self.live: dict[str, Shape] = {}  # by node id
         self._addresses: dict[str, set[str]] = {}
-        self._file = {} if embedded else launcher.cluster_file(ray.get_runtime_context().get_session_name())
+        session = ray.get_runtime_context().get_session_name()
+        self._file, self._launched = ({}, 0.0) if embedded else launcher.cluster_file(session)
 
     def shapes(self) -> Counter[Shape]:
         """Looks at the cluster again. Counts the nodes that an autoscaler may add."""
@@ -113,6 +116,10 @@ class Cluster:
     def absent(self) -> list[str]:
         """The machines in the cluster file that have not joined."""
         return launcher.absent(self._file, {name for node in self.live for name in self._addresses.get(node, ())})
+
+    def joining_seconds(self) -> float:
+        """How much longer an absent machine may only be slow: `ray up` returns before the workers are installed."""
+        return max(0, self._launched + _JOIN_SECONDS - time.time()) if self.absent() else 0
 
     def may_gain_gpus(self) -> bool:
         """KubeRay does not tell a driver which workers its autoscaler could add."""

@@ -12,14 +12,15 @@ import yaml
 from scalesweep.sweeps.placement import Shape
 
 
-def cluster_file(session: str) -> dict[str, Any]:
-    """The file that this Ray session's autoscaler was started with, or nothing."""
-    for process in psutil.process_iter(["cmdline"]):
+def cluster_file(session: str) -> tuple[dict[str, Any], float]:
+    """The file that this Ray session's autoscaler was started with, and when; or nothing."""
+    for process in psutil.process_iter(["cmdline", "create_time"]):
         options = dict(word.partition("=")[::2] for word in process.info["cmdline"] or ())
         if "--autoscaling-config" in options and session in options.get("--logs-dir", ""):
             with contextlib.suppress(OSError):
-                return dict(yaml.safe_load(Path(options["--autoscaling-config"]).expanduser().read_text()))
-    return {}
+                text = Path(options["--autoscaling-config"]).expanduser().read_text()
+                return dict(yaml.safe_load(text)), process.info["create_time"]
+    return {}, 0
 
 
 def most_nodes(config: dict[str, Any]) -> Counter[Shape]:

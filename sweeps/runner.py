@@ -1,6 +1,7 @@
 """One run of a sweep, from a checked sweep file to published results."""
 
 import contextlib
+import itertools
 import math
 import os
 import re
@@ -48,18 +49,32 @@ def execute(
             return publish(record.store, tracker, record.asked)
 
 
-def _measure(
-    sweep: Sweep, record: Record, tracker: tracking.Tracker, progress: Progress, ray: cluster.Cluster, device: str
-) -> None:
-    shapes = ray.shapes()
-    has_gpus = any(shape.gpus for shape in shapes)
+def _nodes(sweep: Sweep, progress: Progress, ray: cluster.Cluster, device: str) -> Nodes:
+    """Waits for machines that are still being set up, if the sweep needs more than it has."""
+    for look in itertools.count():
+        shapes = ray.shapes()
+        has_gpus = any(shape.gpus for shape in shapes)
+        nodes = Nodes(shapes, "cuda" if has_gpus and device != "cpu" else "cpu", sweep.pack)
+        if not (left := ray.joining_seconds()) or (
+            (has_gpus or device == "cpu") and not any(nodes.why_not(point.settings) for point in sweep.points)
+        ):
+            break
+        if not look:
+            progress.note(f"Waiting up to {math.ceil(left / 60)} minutes for {', '.join(ray.absent())} to join.")
+        time.sleep(2)
     for machine in ray.absent():
         progress.note(f"{machine} is in the cluster file but has not joined. See `ray monitor cluster.yaml`.")
     if device == "cuda" and not has_gpus:
         raise InputError("--device cuda: no node has a GPU. Check `nvidia-smi`, or pass --device cpu.")
     if device == "auto" and not has_gpus and ray.may_gain_gpus():
         raise SweepError("No node that has joined has a GPU, but others may. Start one first, or pass --device cpu.")
-    nodes = Nodes(shapes, "cuda" if has_gpus and device != "cpu" else "cpu", sweep.pack)
+    return nodes
+
+
+def _measure(
+    sweep: Sweep, record: Record, tracker: tracking.Tracker, progress: Progress, ray: cluster.Cluster, device: str
+) -> None:
+    nodes = _nodes(sweep, progress, ray, device)
     unnamed = any(point.settings["accelerator"] is None for point in sweep.points)
     record.require({"device": nodes.device} | ({"accelerator": nodes.usual} if unnamed and nodes.usual else {}))
     record.begin()
