@@ -42,7 +42,8 @@ sleep infinity & wait
 class Machine:
     def __init__(self, folder, name):
         self.disk, self.home = folder / name / "home", folder / "home"  # seen from outside, and from inside
-        for each in (self.disk, folder / name / "ray"):
+        self.study = self.disk / "study"  # where commands run
+        for each in (self.study, folder / name / "ray"):
             each.mkdir(parents=True)
         apart = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"]
         self._process = subprocess.Popen([*apart, "bash", "-ec", BOOT, "boot", name], cwd=folder)
@@ -52,7 +53,18 @@ class Machine:
     def command(self, line):
         variables = [f"{name}={value}" for name, value in VARIABLES.items()]
         variables += [f"HOME={self.home}", f"PATH={Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin"]
-        return ["nsenter", "--all", "-t", str(self.init.pid), "env", "-i", *variables, "bash", "-ec", f"cd; {line}"]
+        return [
+            "nsenter",
+            "--all",
+            "-t",
+            str(self.init.pid),
+            "env",
+            "-i",
+            *variables,
+            "bash",
+            "-ec",
+            f"cd ~/study; {line}",
+        ]
 
     def run(self, line, check=True):
         done = subprocess.run(self.command(line), stdin=subprocess.DEVNULL, capture_output=True, text=True)

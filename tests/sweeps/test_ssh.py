@@ -3,6 +3,7 @@
 It leaves out the download of the dependencies, GPUs, and a real network.
 """
 
+import json
 import shlex
 import shutil
 import subprocess
@@ -29,45 +30,60 @@ print(mlflow.search_runs(experiment_names=["mine"]).set_index("run_id")["status"
 """
 
 
-def checkout(folder, key, workers):
-    """A copy of the repository, with the addresses and the login edited and a sweep of the user's own."""
-    for name in subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
-    text = (folder / "cluster.yaml").read_text()
+@pytest.fixture
+def machines(tmp_path):
+    with network(tmp_path) as machines:
+        yield machines
+
+
+def prepare(study, key, workers):
+    """Edits the addresses and the login, and adds a sweep of the user's own."""
+    text = (study / "cluster.yaml").read_text()
     edits = {"192.0.2.10": ADDRESSES["head"], "192.0.2.11": workers, "ubuntu": "root", "~/.ssh/id_ed25519": str(key)}
     for old, new in edits.items():
         text = text.replace(old, new)
-    (folder / "cluster.yaml").write_text(text)
-    (folder / "train.py").write_text(WORKLOAD)
-    write_sweep(folder, workload="train.py:build")
+    (study / "cluster.yaml").write_text(text)
+    (study / "train.py").write_text(WORKLOAD)
+    write_sweep(study, workload="train.py:build")
 
 
-@pytest.mark.parametrize(("workers", "nodes"), [("", 1), (ADDRESSES["worker"], 2)], ids=["head", "head and worker"])
-def test_a_sweep_is_submitted_over_ssh_and_its_results_come_home(tmp_path, workers, nodes):
-    with network(tmp_path) as machines:
-        laptop, head = machines["laptop"], machines["head"]
-        checkout(laptop.disk / "study", tmp_path / "key", workers)
+def submit(laptop, script, gpus):
+    """The trials that came home."""
+    laptop.run(f"""ray submit cluster.yaml {script} -- mine.yaml --device cpu --set "'grid.gpus=[{gpus}]'" """)
+    laptop.run("ray rsync-down cluster.yaml '~/scalesweep/results/' results/")
+    return pd.read_parquet(laptop.study / "results/mine/trials.parquet")
 
-        laptop.run("cd study; ray up -y cluster.yaml")
-        options = f"""--device cpu --set grid.gpus=2 --set "'grid.nodes=[{nodes}]'" """
-        laptop.run(f"cd study; ray submit cluster.yaml sweeps/submit.py -- mine.yaml {options}")
-        laptop.run("cd study; ray rsync-down cluster.yaml '~/scalesweep/results/' results/")
 
-        (trial,) = pd.read_parquet(laptop.disk / "study/results/mine/trials.parquet").itertuples()
-        assert (trial.status, trial.strategy, trial.nodes) == ("ok", "ddp", nodes)
-        assert set(trial.host.split(",")) == {"head", "worker" if workers else "head"}
+def test_a_new_study_folder_runs_on_a_head_alone_that_lets_no_stranger_in(machines, tmp_path):
+    laptop, head = machines["laptop"], machines["head"]
+    laptop.run("scalesweep init")
+    prepare(laptop.study, tmp_path / "key", "")
+    laptop.run("ray up -y cluster.yaml")
+    assert submit(laptop, "submit.py", 1)[["status", "host"]].values.tolist() == [["ok", "head"]]
 
-        attach = laptop.command("cd study; ray attach cluster.yaml -p 5000")
-        with subprocess.Popen(attach, stdin=subprocess.PIPE) as forwarding:
-            until(lambda: not laptop.run("</dev/tcp/localhost/5000", check=False).returncode)
-            runs = laptop.run(f"python -c {shlex.quote(LIST_RUNS)}").stdout
-            forwarding.communicate(b"exit\n")
-        assert f'"{trial.mlflow_run_id}":"FINISHED"' in runs and runs.count("FINISHED") == 2
+    for port in (5000, 8265):  # MLflow and Ray's dashboard
+        head.run(f"</dev/tcp/localhost/{port}")
+        assert "refused" in laptop.run(f"</dev/tcp/head/{port}", check=False).stderr
+    status = f"RAY_AUTH_MODE=token ray status --address {ADDRESSES['head']}:6379"
+    laptop.run(status)
+    assert "Unauthenticated" in laptop.run(f"RAY_AUTH_TOKEN=wrong {status}", check=False).stderr
 
-        for port in (5000, 8265):  # MLflow and Ray's dashboard
-            head.run(f"</dev/tcp/localhost/{port}")
-            assert "refused" in laptop.run(f"</dev/tcp/head/{port}", check=False).stderr
-        status = f"ray status --address {ADDRESSES['head']}:6379"
-        laptop.run(f"RAY_AUTH_MODE=token {status}")
-        assert laptop.run(f"RAY_AUTH_MODE=token RAY_AUTH_TOKEN=wrong {status}", check=False).returncode
+
+def test_a_checkout_runs_across_a_head_and_a_worker_and_again_after_an_edit(machines, tmp_path):
+    laptop = machines["laptop"]
+    for name in subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines():
+        (laptop.study / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, laptop.study / name, follow_symlinks=False)
+    prepare(laptop.study, tmp_path / "key", ADDRESSES["worker"])
+    for repeats, option in enumerate(["", "--no-restart", ""], 1):
+        write_sweep(laptop.study, workload="train.py:build", repeats=repeats)
+        laptop.run(f"ray up -y {option} cluster.yaml")
+        trials = submit(laptop, "sweeps/submit.py", 2)
+        assert trials[["status", "strategy", "nodes"]].values.tolist() == [["ok", "ddp", 2]] * repeats
+    assert all(set(hosts.split(",")) == {"head", "worker"} for hosts in trials["host"])
+
+    with subprocess.Popen(laptop.command("ray attach cluster.yaml -p 5000"), stdin=subprocess.PIPE) as forwarding:
+        until(lambda: not laptop.run("</dev/tcp/localhost/5000", check=False).returncode)
+        runs = json.loads(laptop.run(f"python -c {shlex.quote(LIST_RUNS)}").stdout)
+        forwarding.communicate(b"exit\n")
+    assert set(trials["mlflow_run_id"]) < runs.keys() and list(runs.values()) == ["FINISHED"] * 4
