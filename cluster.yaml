@@ -39,9 +39,8 @@ head_start_ray_commands:
   - ray stop
   # Autoscaler v2 never starts the local provider's workers.
   - >-
-    RAY_enable_autoscaler_v2=0 RAY_worker_niceness=0 ray start --head --port=6379
-    --autoscaling-config=~/ray_bootstrap_config.yaml
-    --dashboard-host=127.0.0.1 --disable-usage-stats --object-store-memory=268435456
+    RAY_enable_autoscaler_v2=0 RAY_worker_niceness=0 ray start --head --port=6379 --dashboard-host=127.0.0.1
+    --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats --object-store-memory=268435456
   # MLflow has no login, so it listens on loopback only. Reach it with: ray attach cluster.yaml -p 5000
   - >-
     cd ~/scalesweep && MLFLOW_DISABLE_TELEMETRY=true MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false

@@ -58,7 +58,8 @@ head_start_ray_commands:
   - >-
     cd ~/scalesweep && MLFLOW_DISABLE_TELEMETRY=true MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false
     nohup setsid -f flock -n mlflow.lock mlflow server --host 127.0.0.1 --port 5000 --workers 1
-    --backend-store-uri sqlite:///mlflow.db </dev/null >>mlflow.log 2>&1 && sleep 1
+    --backend-store-uri sqlite:///mlflow.db </dev/null >>mlflow.log 2>&1 &&
+    { timeout 120 bash -c 'until </dev/tcp/127.0.0.1/5000; do sleep 1; done' 2>/dev/null || ! tail mlflow.log; }
 
 worker_start_ray_commands:
   - ray stop

@@ -47,9 +47,10 @@ def prepare(study, key, workers):
     write_sweep(study, workload="train.py:build")
 
 
-def submit(laptop, script, gpus):
+def submit(laptop, script, nodes):
     """The trials that came home."""
-    laptop.run(f"""ray submit cluster.yaml {script} -- mine.yaml --device cpu --set "'grid.gpus=[{gpus}]'" """)
+    options = f"""--device cpu --set grid.gpus={nodes} --set "'grid.nodes=[{nodes}]'" """
+    laptop.run(f"ray submit cluster.yaml {script} -- mine.yaml {options}")
     laptop.run("ray rsync-down cluster.yaml '~/scalesweep/results/' results/")
     return pd.read_parquet(laptop.study / "results/mine/trials.parquet")
 
