@@ -57,6 +57,8 @@ AXES = {
     )
 }
 BATCH_AXES = ("global_batch", "batch_per_gpu")
+LOADER_AXES = ("workers", "persistent_workers", "prefetch_factor")
+FEED_AXES = (*LOADER_AXES, "pin_memory", "data")
 PARAM = "param_"
 
 

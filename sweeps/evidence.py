@@ -6,17 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from scalesweep.analysis.axes import BATCH_AXES, label
+from scalesweep.analysis.axes import BATCH_AXES, FEED_AXES, LOADER_AXES, label
 from scalesweep.sweeps import grid
 from scalesweep.sweeps.grid import Point
 from scalesweep.sweeps.schedule import Row
 
-LOADER = ("workers", "persistent_workers", "prefetch_factor")
-FEED = (*LOADER, "pin_memory", "data")
 _DEVICE = ("precision", "cudnn_benchmark", "channels_last", "compile", "read_loss", "sync_batchnorm")
 _REASONS = {
-    LOADER: "It would not win even if it never waited for data, so other loader settings cannot help.",
-    FEED: "It would not win even with its batches on the device, so another way to feed them cannot help.",
+    LOADER_AXES: "It would not win even if it never waited for data, so other loader settings cannot help.",
+    FEED_AXES: "It would not win even with its batches on the device, so another way to feed them cannot help.",
     _DEVICE: "Its loader cannot deliver fast enough to win, so nothing on the GPU can help.",
 }
 _CLEARLY, _PAIRS = 1.3, 3  # a value loses clearly when another is this much faster in all of at least this many pairs
@@ -63,7 +61,7 @@ class Evidence:
             self._too_large[key] = min(batch, self._too_large[key])
 
     def _memory_key(self, point: Point, on_card: bool) -> Any:
-        return point.settings["gpus"], self._key(point, (*BATCH_AXES, *LOADER * on_card))
+        return point.settings["gpus"], self._key(point, (*BATCH_AXES, *LOADER_AXES * on_card))
 
     def alive(self) -> list[Point]:
         return [point for point in self._measured if point.id not in self.dead]
@@ -100,7 +98,7 @@ class Evidence:
                 # A poorer feed can hide a difference but not reverse it, so it need not have been tried. Nor need
                 # cudnn.benchmark, which is slow to start, for a precision that lost to one that usually beats it.
                 expected = arithmetic(rival) > arithmetic(point)
-                excused = (axis, *FEED * (axis not in FEED), *["cudnn_benchmark"] * expected)
+                excused = (axis, *FEED_AXES * (axis not in FEED_AXES), *["cudnn_benchmark"] * expected)
                 others = [name for name in self._axes if name not in excused]
                 pairs = [
                     (mine, theirs)
@@ -124,7 +122,7 @@ def _ceiling(row: Row, free: tuple[str, ...]) -> float:
         rate *= 1 + min(row["window_margin"] or 1, 0.25)
     if free == _DEVICE:
         least = step if is_starved(row) else wait
-    elif free == LOADER:
+    elif free == LOADER_AXES:
         least = min(step - wait, row["replay_host_ms"] or step)
     else:
         least = min(step - wait, row["replay_device_ms"] or 0)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from scalesweep.analysis.axes import FEED_AXES
 from scalesweep.analysis.flags import FIT, has
-from scalesweep.sweeps.evidence import FEED
 from scalesweep.sweeps.grid import MAX, Point
 from scalesweep.sweeps.schedule import Row, Schedule, Task
 
@@ -85,4 +85,4 @@ class Largest:
 
 
 def _unfed(point: Point) -> str:
-    return replace(point, settings={**point.settings, **dict.fromkeys(FEED)}).id
+    return replace(point, settings={**point.settings, **dict.fromkeys(FEED_AXES)}).id

@@ -12,7 +12,7 @@ import torch
 
 from scalesweep.trainables.job import Invalid, Report, TrialError
 
-OUT_OF_MEMORY = (
+_OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
     "cannot allocate memory",
@@ -47,11 +47,15 @@ def require_cuda() -> None:
         ) from error
 
 
+def is_out_of_memory(output: str) -> bool:
+    return any(sign in output.lower() for sign in _OUT_OF_MEMORY)
+
+
 def failure(rank: int, error: BaseException) -> Report:
     if isinstance(error, TrialError):
         return Report(rank, error.status, str(error))
     message = f"{type(error).__name__}: {error}".strip()
-    if any(sign in message.lower() for sign in OUT_OF_MEMORY):
+    if is_out_of_memory(message):
         return Report(rank, "oom", message.split(" If reserved but unallocated")[0])
     ours = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]

@@ -16,7 +16,7 @@ from scalesweep.trainables import host
 from scalesweep.trainables.cards import CardWatch
 from scalesweep.trainables.job import Job, NodeResult, Report, Seat
 from scalesweep.trainables.launch import launch
-from scalesweep.trainables.runtime import OUT_OF_MEMORY
+from scalesweep.trainables.runtime import is_out_of_memory
 from scalesweep.trainables.script import start
 
 _LOG_BYTES = 2**18
@@ -82,7 +82,7 @@ class Supervisor:
         else:
             stepped = "before its rate could be measured; give it more epochs or steps"
             what = f"Rank {rank} ended {stepped if self._reports else 'without an optimizer step'}"
-        oom = starved or (code > 0 and any(sign in last.lower() for sign in OUT_OF_MEMORY))
+        oom = starved or (code > 0 and is_out_of_memory(last))
         # Peers fail because of a killed rank, so it counts as the first to go.
         when = 0 if code < 0 else time.time()
         message = f"{what}." + (f" Its last output:\n{last}" if last else "")
