@@ -56,6 +56,11 @@ def empty_store(tmp_path_factory):
     return path
 
 
+def heed_ctrl_c():
+    """Tests started in a shell's background ignore SIGINT, and their children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.fixture
 def run(cluster, tmp_path, empty_store):
     shutil.copy(empty_store, tmp_path)
@@ -71,7 +76,8 @@ def run(cluster, tmp_path, empty_store):
     @contextlib.contextmanager
     def started(*more):
         piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen([*SCALESWEEP, *arguments(*more)], cwd=tmp_path, **piped) as driver:
+        command = [*SCALESWEEP, *arguments(*more)]
+        with subprocess.Popen(command, cwd=tmp_path, preexec_fn=heed_ctrl_c, **piped) as driver:
             try:
                 yield driver
             finally:
