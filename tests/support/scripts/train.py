@@ -1,10 +1,14 @@
 """A training script of known cost, with a switch for each habit that real ones have."""
 
+# ruff: noqa: E402
 import argparse
+import gc
 import itertools
 import os
 import time
 from pathlib import Path
+
+gc.disable()  # torch loads a third sooner, and no collection adds to a step's known cost
 
 import torch
 import torch.distributed as dist
