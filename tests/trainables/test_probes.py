@@ -9,7 +9,7 @@ LONGER = {"min_seconds": 1, "max_seconds": 2}
     ("function", "params", "cure", "grid", "verdict"),
     [
         ("sleepy", {"step_s": 0.04, "sample_s": 0.02}, "sample_s", {}, "input"),
-        ("sleepy", {"step_s": 0.04, "sample_s": 0.05}, "sample_s", {"workers": 2}, "input"),
+        ("sleepy", {"step_s": 0.08, "sample_s": 0.1}, "sample_s", {"workers": 2}, "input"),
         ("sleepy", {"step_s": 0.1, "sample_s": 0.01}, "step_s", {}, "compute"),
         ("sleepy", {"step_s": 0.1, "sample_s": 0.02}, "step_s", {"workers": 2}, "compute"),
         ("sleepy", {"step_s": 0.08, "exchange_s": 0.12}, "exchange_s", {"gpus": 2}, "communication"),
