@@ -119,7 +119,9 @@ def test_one_trial_spans_nodes_and_accelerators_are_swept_apart(run, tmp_path):
     assert single.to_dict() == {"OLD": "ok", "NEW": "ok", "NONE": "skipped"}
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("stop", "status"), [(signal.SIGKILL, -9), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)]
+)
 def test_after_a_stopped_driver_the_same_command_does_only_what_is_missing(run, tmp_path, stop, status):
     gated(tmp_path, [0, 1, 2])
     with run.started() as driver:
@@ -199,6 +201,7 @@ def test_results_go_to_s3_and_resume_from_there(run, tmp_path, monkeypatch):
         assert list(load(out)["status"]) == ["ok", "ok"] and len(runs(tmp_path)[2]) == 2
 
 
+@pytest.mark.slow
 def test_ray_job_submit_runs_a_script_across_nodes(cluster, tmp_path, empty_store):
     (study := tmp_path / "study").mkdir()
     shutil.copy(HERE / "scripts/train.py", study)
