@@ -65,9 +65,12 @@ def refilled(steps: Steps, start: int, rhythm: Rhythm) -> int:
     """Where the window begins after a drain. Until the queues are full all workers run at once, which slows steps."""
     size, half, busy = rhythm.round, (start + len(steps.seconds)) // 2, steps.busy
     begin = end = start + int(steps.first[start])
-    while size and end < len(busy) and not steps.first[begin:].any():
+    if not size or steps.first[begin:].any():
+        return start
+    later = busy[half:].mean()
+    while end < len(busy):
         if end + size <= half:
-            usual = busy[half:].mean()
+            usual = later
         elif end < begin + _REFILL_ROUNDS * size:
             usual = np.median(busy[half:])  # the later half is too short to be free of the refill itself
         else:
