@@ -8,7 +8,7 @@ import os
 import time
 from pathlib import Path
 
-gc.disable()  # torch loads a third sooner, and no collection adds to a step's known cost
+gc.disable()  # torch loads a fifth sooner, and no collection adds to a step's known cost
 
 import torch
 import torch.distributed as dist
