@@ -24,7 +24,7 @@ def answer(summary: pd.DataFrame, manifest: Manifest) -> dict[str, str]:
     points = points.sort_values("gpu_hours_per_million", kind="stable") if by_cost else points
     best = _plain(points.iloc[0])
     place = "CPU ranks, not GPUs" if best["device"] == "cpu" else best["card"]
-    searched = bool((summary["search_samples_per_s"].notna() & (summary["status"] == "pruned")).any())
+    searched = bool(summary["search_samples_per_s"].notna().any() and (summary["status"] == "pruned").any())
     found = {
         "Cheapest" if by_cost else "Fastest": f"{best['label']}: {_speed(best)} on {place}.",
         "How sure": _searched(best, summary, by_cost) if searched else _certainty(points, by_cost),
@@ -75,7 +75,7 @@ def _searched(best: Any, summary: pd.DataFrame, by_cost: bool) -> str:
     looks = summary["search_samples_per_s"] / (summary["gpus"].astype(float) if by_cost else 1)
     mine = summary["point"] == best["point"]
     text = f"Chosen by brief looks at {looks.count()} of {len(summary)} points, then measured afresh."
-    if looks[mine].isna().all():
+    if looks[mine].isna().all() or looks[~mine].isna().all():
         return text
     second = looks[~mine].idxmax()
     name, ratio = labels(summary.loc[[second]], swept(summary))[0], looks[second] / looks[mine].max()

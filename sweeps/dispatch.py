@@ -93,6 +93,7 @@ class Dispatcher:
             probe=task.probe and not (task.role and job.command),  # a script's batches cannot be replayed
             replays_only=task.role == SEARCH,
             give_up_below=task.give_up_below,
+            prune_below=task.prune_below,
             mode=self._modes.get(_kind(task), job.mode),
         )
 

@@ -17,13 +17,16 @@ _REASONS = {
     FEED_AXES: "It would not win even with its batches on the device, so another way to feed them cannot help.",
     _DEVICE: "Its loader cannot deliver fast enough to win, so nothing on the GPU can help.",
 }
+_FEWER_WORKERS = (*_DEVICE, "workers")
+_HANDOVER_MS = 4  # of a step's wait, what a batch that is ready may still take to arrive from its worker
+REPLAY_DOUBT = 1.05  # how much faster than its one brief replay a point may be
 _CLEARLY, _PAIRS = 1.3, 3  # a value loses clearly when another is this much faster in all of at least this many pairs
 
 
 def is_starved(row: Row) -> bool:
     """Whether the loader's workers set the pace. Restarts do not count: a faster card still shortens such an epoch."""
     step, wait = row["step_ms"] - row["restart_ms"], row["wait_ms"] - row["restart_ms"]
-    return bool(row["workers"]) and wait > 0.2 * step and step > 1.2 * (row["replay_host_ms"] or 0)
+    return bool(row["workers"]) and wait > 0.1 * step + _HANDOVER_MS and step > 1.1 * (row["replay_host_ms"] or 0)
 
 
 def arithmetic(point: Point) -> int:
@@ -34,6 +37,7 @@ def arithmetic(point: Point) -> int:
 class Evidence:
     def __init__(self, points: Sequence[Point], by_cost: bool) -> None:
         self.trials: dict[str, list[Row]] = {}  # by point
+        self.replays: dict[str, Row] = {}  # by point: a look that ended with its replay, and so has no rate
         self.dead: set[str] = set()
         self._by_cost = by_cost
         follows = "batch_per_gpu" if all(point.scaling == "strong" for point in points) else "global_batch"
@@ -42,7 +46,7 @@ class Evidence:
         self._measured: list[Point] = []
         self._too_large: defaultdict[Any, float] = defaultdict(lambda: math.inf)
         for point in points:
-            for free in (*_REASONS, *((axis,) for axis in self._axes)):
+            for free in (*_REASONS, _FEWER_WORKERS, *((axis,) for axis in self._axes)):
                 self._kin[self._key(point, free)].append(point)
 
     def _key(self, point: Point, free: tuple[str, ...]) -> Any:
@@ -50,9 +54,15 @@ class Evidence:
         return free, *(repr(point.settings[name]) for name in self._axes if name not in free)
 
     def add(self, point: Point, row: Row) -> None:
-        if point.id not in self.trials:
+        if not self._rows(point):
             self._measured.append(point)
-        self.trials.setdefault(point.id, []).append(row)
+        if row["samples_per_s"]:
+            self.trials.setdefault(point.id, []).append(row)
+        else:
+            self.replays[point.id] = row
+
+    def _rows(self, point: Point) -> list[Row]:
+        return self.trials.get(point.id) or ([self.replays[point.id]] if point.id in self.replays else [])
 
     def fail(self, point: Point, row: Row) -> None:
         self.dead.add(point.id)
@@ -64,14 +74,16 @@ class Evidence:
         return point.settings["gpus"], self._key(point, (*BATCH_AXES, *LOADER_AXES * on_card))
 
     def alive(self) -> list[Point]:
-        return [point for point in self._measured if point.id not in self.dead]
+        return [point for point in self._known(self._measured) if point.id in self.trials]
 
     def weight(self, point: Point) -> float:
         """Turns samples/s into the objective."""
         return 1 / point.settings["gpus"] if self._by_cost else 1
 
     def score(self, point: Point) -> float:
-        return statistics.fmean(row["samples_per_s"] for row in self.trials[point.id]) * self.weight(point)
+        """For a point that was only replayed, the most it could reach."""
+        rates = [row["samples_per_s"] or _replay_rate(row, "replay_host_ms") for row in self._rows(point)]
+        return statistics.fmean(rates) * self.weight(point)
 
     def against(self, point: Point, target: float) -> str | None:
         """Why a point cannot beat the target score, if there is a reason."""
@@ -80,13 +92,26 @@ class Evidence:
             return f"The same model settings ran out of memory at batch_per_gpu={limit}."
         for free, reason in _REASONS.items():
             for other in self._known(self._kin[self._key(point, free)]):
-                ceilings = [_ceiling(row, free) for row in self.trials[other.id]]
+                ceilings = [_ceiling(row, free) for row in self._rows(other)]
                 if statistics.fmean(ceilings) * self.weight(point) < target:
                     return reason
+        if self._too_few_workers(point, target):
+            return "More workers were faster, and a loader with more than this one already fell short."
         return next(self._clear_losses(point), None)
 
+    def _too_few_workers(self, point: Point, target: float) -> bool:
+        """Too many workers can be slow as well, so a loss counts only where still more were faster."""
+        kin = [other for other in self._known(self._kin[self._key(point, _FEWER_WORKERS)]) if other.id in self.trials]
+        return any(
+            0 < (point.settings["workers"] or 0) < short.settings["workers"] < more.settings["workers"]
+            and 1.1 * self.score(short) < min(target, self.score(more))
+            for short in kin
+            if all(map(is_starved, self.trials[short.id]))
+            for more in kin
+        )
+
     def _known(self, points: Iterable[Point]) -> Iterator[Point]:
-        return (point for point in points if point.id in self.trials and point.id not in self.dead)
+        return (point for point in points if self._rows(point) and point.id not in self.dead)
 
     def _clear_losses(self, point: Point) -> Iterator[str]:
         """One of the point's values lost every time, beside each of its other values: so no interaction is missed."""
@@ -108,15 +133,26 @@ class Evidence:
                 ]
                 if (
                     len(pairs) >= _PAIRS - expected
-                    and all(self.score(theirs) > _CLEARLY * self.score(mine) for mine, theirs in pairs)
+                    and all(self._lost(mine, theirs) for mine, theirs in pairs)
                     and all(any(mine.settings[name] == point.settings[name] for mine, _ in pairs) for name in others)
                 ):
                     winner, loser = (label({axis: each.settings[axis]}) for each in (rival, point))
                     yield f"{winner} was over {_CLEARLY}x better than {loser} wherever both ran."
 
+    def _lost(self, mine: Point, theirs: Point) -> bool:
+        unfair = mine.id in self.trials and theirs.id not in self.trials  # a real rate against a replay's
+        return not unfair and self.score(theirs) > _CLEARLY * self.score(mine)
+
+
+def _replay_rate(row: Row, replay: str) -> float:
+    return float(1000 * row["global_batch"] / row[replay]) if row[replay] else math.inf
+
 
 def _ceiling(row: Row, free: tuple[str, ...]) -> float:
     """The most samples/s that any values of the free axes could give."""
+    if not row["samples_per_s"]:
+        replay = "replay_host_ms" if free == LOADER_AXES else "replay_device_ms"
+        return math.inf if free == _DEVICE else REPLAY_DOUBT * _replay_rate(row, replay)
     step, wait, rate = row["step_ms"], row["wait_ms"], row["samples_per_s"]
     if row["status"] == "pruned":  # cut short, so only roughly known
         rate *= 1 + min(row["window_margin"] or 1, 0.25)

@@ -81,7 +81,7 @@ class Record:
         return {
             name: row
             for name, row in self.store.rows.items()
-            if row["status"] in _SETTLED or row["samples_per_s"] or has(row, FIT)
+            if row["status"] in _SETTLED or row["samples_per_s"] or row["replay_host_ms"] or has(row, FIT)
         }
 
     def begin(self) -> None:

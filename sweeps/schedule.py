@@ -23,6 +23,7 @@ class Task:
     give_up_below: float = 0
     role: str | None = None  # SEARCH or FIT for a brief trial that only serves to choose; it becomes a flag
     pruned: str | None = None
+    prune_below: float = 0
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from scalesweep.analysis.flags import SEARCH, has, is_sound
-from scalesweep.sweeps.evidence import Evidence, arithmetic, is_starved
+from scalesweep.sweeps.evidence import REPLAY_DOUBT, Evidence, arithmetic, is_starved
 from scalesweep.sweeps.grid import Point
 from scalesweep.sweeps.schedule import OUT_OF_TIME, Row, Task
 from scalesweep.sweeps.spec import Sweep
@@ -16,7 +16,7 @@ _GIVE_UP = 0.85  # of the leader
 _FAR_BEHIND = 0.8
 _SIGMAS = 2.2
 _USUAL_NOISE = {False: 0.02, True: 0.05}  # between repeats, until they show their own; by whether the loader starves
-_LEAST_REMATCHES, _REMATCH_SHARE = 3, 0.06  # for each of the sweep's repeats; the share is of its points
+_LEAST_REMATCHES, _REMATCH_SHARE = 4, 0.09  # for each repeat after the first; the share is of the sweep's points
 
 
 class Search:
@@ -28,7 +28,7 @@ class Search:
         self._fresh: defaultdict[str, list[Row]] = defaultdict(list)  # by point: trials that took no part in choosing
         self._repeats: Counter[str] = Counter()  # by point: the next number
         self._running: dict[str, Task] = {}
-        self._aside: list[Point] = []  # ruled out for now; the leader may yet turn out to have been lucky
+        self._aside: dict[str, Point] = {}  # ruled out for now; the leader may yet turn out to have been lucky
         self._winner: Point | None = None
         by_id = {point.id: point for point in points}
         for row in done.values():
@@ -37,15 +37,14 @@ class Search:
         for name, rows in self._fresh.items():  # a full grid's trials are as good as a look
             for row in rows if name not in self._evidence.trials else ():
                 self._evidence.add(by_id[name], row)
-        seen = self._evidence.trials.keys() | self._evidence.dead
+        seen = self._evidence.trials.keys() | self._evidence.dead | self._aside.keys()
         self._queue = deque(sorted((point for point in points if point.id not in seen), key=_promise, reverse=True))
 
     def next(self) -> Task | None:
         if self._winner is None:
             leader = max(self._evidence.alive(), key=self._evidence.score, default=None)
             if not (leader and self._must_finish(leader)) and (point := self._candidate(leader)):
-                target = _GIVE_UP * self._evidence.score(leader) if leader else 0
-                return self._start(point, True, target / self._evidence.weight(point), SEARCH)
+                return self._look(point, leader)
             if self._running:
                 return None
             self._winner = leader
@@ -57,7 +56,11 @@ class Search:
         if task.pruned:
             return
         self._repeats[point.id] = max(self._repeats[point.id], task.repeat + 1)
-        if not (row["samples_per_s"] and is_sound(row)):
+        self._aside.pop(point.id, None)
+        if row["status"] == "pruned" and row["replay_host_ms"] and not row["samples_per_s"]:
+            self._evidence.add(point, row)
+            self._aside[point.id] = point
+        elif not (row["samples_per_s"] and is_sound(row)):
             self._evidence.fail(point, row)
             self._winner = None if point is self._winner else self._winner
         elif task.role:
@@ -68,12 +71,18 @@ class Search:
     def left(self) -> int:
         if self._winner:
             return max(0, self._sweep.repeats - len(self._fresh[self._winner.id]) - len(self._running))
-        looks = len(self._evidence.trials)
+        looks = len(self._evidence.trials) + len(self._evidence.replays)
         return len(self._queue) * (looks + 1) // (looks + 2 + len(self._aside)) + self._sweep.repeats + 1
 
-    def _start(self, point: Point, probe: bool, give_up_below: float = 0, role: str | None = None) -> Task:
-        task = Task(point, self._repeats[point.id], probe, give_up_below, role)
-        self._repeats[point.id] += 1
+    def _look(self, point: Point, leader: Point | None) -> Task:
+        """Only a point's first look may end with its replay."""
+        rate = self._evidence.score(leader) / self._evidence.weight(point) if leader else 0
+        number = self._repeats[point.id]
+        least = 0 if number else _WORTH_A_TRIAL * rate / REPLAY_DOUBT
+        return self._start(Task(point, number, True, _GIVE_UP * rate, SEARCH, prune_below=least))
+
+    def _start(self, task: Task) -> Task:
+        self._repeats[task.point.id] += 1
         self._running[task.name] = task
         return task
 
@@ -89,20 +98,19 @@ class Search:
         while self._queue:
             if not self._against(point := self._queue.popleft(), leader):
                 return point
-            self._aside.append(point)
+            self._aside[point.id] = point
         if leader and (contender := self._contender(leader)):
             return contender
-        for point in self._aside:
+        for point in sorted(self._aside.values(), key=_promise, reverse=True):
             if not self._against(point, leader):
-                self._aside.remove(point)
-                return point
+                return self._aside.pop(point.id)
         return None
 
     def _contender(self, leader: Point) -> Point | None:
         """Of the leader and the point most likely to beat it, the one that is less well known."""
         evidence, alive = self._evidence, self._evidence.alive()
         rematches = sum(len(evidence.trials[point.id]) - 1 for point in alive) + len(self._running)
-        if rematches >= self._sweep.repeats * max(_LEAST_REMATCHES, _REMATCH_SHARE * len(self._points)):
+        if rematches >= (self._sweep.repeats - 1) * max(_LEAST_REMATCHES, _REMATCH_SHARE * len(self._points)):
             return None
         noise = _noise([evidence.trials[point.id] for point in alive])
 
@@ -128,12 +136,13 @@ class Search:
         for point, wanted in ((self._winner, self._sweep.repeats), (first, self._sweep.repeats if close else 1)):
             begun = len(self._fresh[point.id]) + sum(task.point is point for task in self._running.values())
             if begun < wanted and point.id not in self._evidence.dead and self._seconds_left() > 0:
-                return self._start(point, self._sweep.diagnose and not begun)
+                return self._start(Task(point, self._repeats[point.id], self._sweep.diagnose and not begun))
         return None
 
     def _leftover(self) -> Task | None:
-        while not self._running and (waiting := self._aside or self._queue):
-            if not self._repeats[(point := waiting.pop()).id]:
+        while not self._running and (self._aside or self._queue):
+            point = self._aside.popitem()[1] if self._aside else self._queue.pop()
+            if not self._repeats[point.id]:
                 return Task(point, 0, pruned=self._against(point, self._winner) or OUT_OF_TIME)
         return None
 

@@ -42,14 +42,14 @@ def trial(node, request, tmp_path):
     """
     device = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
 
-    def run(function=None, params=None, *, shipped=None, script=None, probe=False, measure=None, swept=(), **grid):
+    def run(function=None, params=None, *, shipped=None, script=None, probe=False, measure=None, job=None, **grid):
         what = {"command": script} if script else {"workload": shipped or f"{KNOWN}:{function}"}
         content = {"grid": grid if script else {"batch_per_gpu": 4} | grid, "params": params or {}}
         if "global_batch" in grid:
             content["grid"] = grid
         sweep = spec.load(what | content | {"measure": BRIEF | (measure or {})}, {})
         (point,) = sweep.points
-        job = replace(sweep.job(point, device, nodes=1), folder=str(tmp_path), swept=swept, probe=probe)
+        job = replace(sweep.job(point, device, nodes=1), folder=str(tmp_path), probe=probe, **job or {})
         seat = Seat(cards=("0",) * job.settings["gpus"] if device == "cuda" else (), port=host.free_port())
         outcome = run_trial(job, [node], [seat])
         print(outcome.status, outcome.error, outcome.flags, outcome.log[-3000:])

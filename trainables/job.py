@@ -31,8 +31,9 @@ class Job:
     swept: tuple[str, ...] = ()  # the axes that differ between the sweep's points
     measure: Measure = Measure()
     probe: bool = False
-    replays_only: bool = False  # the probes that a search needs
+    replays_only: bool = False  # the probes that a search needs; with loader workers, they come first
     give_up_below: float = 0  # samples/s; a trial clearly slower than this ends early
+    prune_below: float = 0  # samples/s; a search's trial that replays its batches slower than this is not measured
     mode: str | None = None  # how to start the ranks, when the usual way turned out wrong; see Relaunch
 
 

@@ -43,8 +43,12 @@ class Meter:
         agree: Callable[[list[float]], list[float]] = list,
         give_up_below: float = 0,
         first_step_s: float = 0,
+        warm: bool = False,
     ) -> None:
-        """`agree` returns the largest of each number over all ranks, which must stop at the same step."""
+        """`agree` returns the largest of each number over all ranks, which must stop at the same step.
+
+        `warm` says that the loader starts only after the warm-up, so that it needs no drain.
+        """
         self.clock, self.measure = clock, measure
         self.rhythm = Rhythm()
         self._agree, self._give_up_below = agree, give_up_below
@@ -59,7 +63,7 @@ class Meter:
         self._paused: defaultdict[str, float] = defaultdict(float)
         self._checked, self._next_check = 0, 2
         self._floor = 0  # no step before this one may count
-        self._drained = -1
+        self._warm, self._drained = warm, 0 if warm else -1
         self._result: tuple[Steps, int, Window] | None = None
         self._flags: list[str] = []
 
@@ -124,7 +128,7 @@ class Meter:
             restart_share(steps, np.arange(start, self._known), rhythm) > 0.005 * steps.seconds[start:].mean()
         )
         if not short:
-            backlog = starved and has_backlog(steps, self._drained, start, rhythm)
+            backlog = starved and not self._warm and has_backlog(steps, self._drained, start, rhythm)
             if (backlog and not late) or (self._drained < 0 and (backlog or unsure)):
                 return True, False
             if self._drained >= 0:

@@ -4,63 +4,37 @@ import contextlib
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from scalesweep.trainables import batches, precision, strategies
+from scalesweep.trainables import batches, precision, replay, strategies
 from scalesweep.trainables.clock import Clock
 from scalesweep.trainables.feed import Feed, is_iterable
 from scalesweep.trainables.kernels import KernelTimer
+from scalesweep.trainables.replay import Replayer
 from scalesweep.trainables.trainer import Trainer
 from scalesweep.trainables.workload import Workload
 
-_REPLAY_SECONDS = 0.25
 _LOAD_SECONDS = 0.1
 _REPLAY_BYTES = 2**28
 
 
-def probe(
-    workload: Workload,
-    trainer: Trainer,
-    feed: Feed,
-    step_s: float,
-    agree: Callable[[list[float]], list[float]],
-    replays_only: bool,
-) -> dict[str, Any]:
-    clock, cuda = Clock(trainer.device), trainer.device.type == "cuda"
+def probe(workload: Workload, feed: Feed, replayer: Replayer, replays_only: bool) -> dict[str, Any]:
+    trainer, cuda = replayer.trainer, replayer.trainer.device.type == "cuda"
     on_host = _some_batches(feed)
     feed.close()
     for group in trainer.optimizer.param_groups:  # ranks that step without exchange must not drift apart
         if group.get("lr") is not None:
             group["lr"] = group["lr"] * 0
 
-    def steps(held: list[Any], count: int, exchange: bool) -> None:
-        supply = itertools.cycle(held)
-        for _ in range(count):
-            for left in reversed(range(trainer.accumulate)):
-                trainer.backward(next(supply), exchange and not left)
-            trainer.update()
-
-    def replay(held: list[Any], exchange: bool) -> float:
-        """Milliseconds a step. The host is not made to wait between the trial step and the timed ones."""
-        nonlocal step_s
-        steps(held, 1, exchange)
-        count = int(agree([min(100, max(1, _REPLAY_SECONDS / step_s))])[0])
-        count -= count % len(held) if count > len(held) else 0
-        begin = clock.mark()
-        steps(held, count, exchange)
-        clock.wait(end := clock.mark())
-        step_s = clock.between(begin, end) / count
-        return 1000 * step_s
-
     found: dict[str, Any] = {"gradient_mib": trainer.gradient_bytes / 2**20}
-    found["replay_host_ms"] = found["replay_device_ms"] = replay(on_host, True)
+    found["replay_host_ms"] = found["replay_device_ms"] = replayer.time_ms(on_host)
     held = [trainer.place(batch) for batch in on_host]
     if cuda and any(not tensor.is_cuda for tensor in batches.tensors(on_host)):
-        found["replay_device_ms"] = replay(held, True)
+        found["replay_device_ms"] = replayer.time_ms(held)
     if replays_only:
         return found
 
@@ -70,14 +44,14 @@ def probe(
         held = [batches.map_leaves(lambda leaf: _share(leaf, feed.batch_size, cards), batch) for batch in held]
     if torch.distributed.is_initialized() or isinstance(trainer.model, torch.nn.DataParallel):
         strategies.isolate(trainer.model)
-        found["replay_alone_ms"] = replay(held, False)
+        found["replay_alone_ms"] = replayer.time_ms(held, exchange=False)
     if torch.distributed.is_initialized():
-        found["replay_again_ms"] = replay(held, False)
+        found["replay_again_ms"] = replayer.time_ms(held, exchange=False)
 
     if cuda:
-        count = max(1, min(len(held), int(0.1 / step_s)))
+        count = max(1, min(len(held), int(0.1 / replayer.step_s)))
         timer = KernelTimer()
-        steps(held, count, False)
+        replayer.steps(held, count, exchange=False)
         found["kernel_ms"] = timer.stop_ms(count)
     with contextlib.suppress(Exception), torch.compiler.set_stance("force_eager"):  # it does not know every operator
         with FlopCounterMode(display=False) as counter:
@@ -86,13 +60,13 @@ def probe(
     if not any(tensor.is_cuda for tensor in batches.tensors(on_host)):
         found |= _load_cost(workload, feed.batch_size * trainer.accumulate, single_thread=feed.rhythm.round > 0)
     if cuda:
-        found["matmul_tflop_per_s"] = _matmul_rate(trainer, clock)
+        found["matmul_tflop_per_s"] = _matmul_rate(trainer)
     return found
 
 
 def _some_batches(feed: Feed) -> list[Any]:
     """Several if they come quickly, since shapes may vary from one to the next."""
-    held, deadline = [feed.next()[0]], time.monotonic() + _REPLAY_SECONDS
+    held, deadline = [feed.next()[0]], time.monotonic() + replay.SECONDS
     size = sum(tensor.nbytes for tensor in batches.tensors(held))
     while len(held) < 8 and (len(held) + 1) * size < _REPLAY_BYTES and time.monotonic() < deadline:
         held.append(feed.next()[0])
@@ -128,10 +102,10 @@ def _load_cost(workload: Workload, samples: int, single_thread: bool) -> dict[st
     return {"load_ms": (time.monotonic() - began) * scale, "load_cpu_ms": (time.thread_time() - computing) * scale}
 
 
-def _matmul_rate(trainer: Trainer, clock: Clock) -> float:
+def _matmul_rate(trainer: Trainer) -> float:
     """TFLOP/s in the fastest arithmetic that the point allows."""
     torch.backends.cuda.matmul.fp32_precision = "tf32" if precision.uses_tf32()[0] else "ieee"
-    size, count = 4096, 10
+    clock, size, count = Clock(trainer.device), 4096, 10
     left, right = torch.randn(2, size, size, device=trainer.device, dtype=trainer.dtype or torch.float32)
     left @ right
     begin = clock.mark()

@@ -6,6 +6,7 @@ import inspect
 import os
 import random
 import sys
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -18,12 +19,15 @@ import torch.distributed as dist
 from scalesweep.trainables import precision, runtime
 from scalesweep.trainables.clock import Clock
 from scalesweep.trainables.feed import Feed
-from scalesweep.trainables.job import Invalid, Job, Relaunch, Seat
+from scalesweep.trainables.job import Invalid, Job, Relaunch, Report, Seat
 from scalesweep.trainables.meter import Meter, Next
 from scalesweep.trainables.probes import probe
+from scalesweep.trainables.replay import Replayer, rehearse
 from scalesweep.trainables.strategies import FIND_UNUSED
 from scalesweep.trainables.trainer import Trainer
 from scalesweep.trainables.workload import Workload
+
+_TOO_SLOW = "It would not win even if it never waited for data."
 
 
 def run(job: Job, seat: Seat, mailbox: str) -> None:
@@ -44,12 +48,20 @@ def run(job: Job, seat: Seat, mailbox: str) -> None:
     _seed(1 + rank)
     _apply_backends(job)  # again, since `build` may have set them its own way
 
-    trainer = Trainer(workload, job, devices)
-    feed = Feed(workload, job, devices[0], rank, ranks)
+    def make_feed(job: Job) -> Feed:
+        return Feed(workload, job, devices[0], rank, ranks)
+
+    trainer, feed = Trainer(workload, job, devices), make_feed(job)
     trainer.non_blocking = feed.pinned
     agree([0])
-    meter = Meter(Clock(devices[0]), job.measure, agree, job.give_up_below / ranks)
     try:
+        began, rehearsing = time.monotonic(), job.replays_only and feed.rhythm.round
+        replays = rehearse(job, make_feed, Replayer(trainer, agree)) if rehearsing else {}
+        if replays and not agree([_may_win(job, replays["replay_host_ms"])])[0]:
+            runtime.send(Report(rank, "pruned", _TOO_SLOW, figures=replays | runtime.describe(devices[0])), mailbox)
+            runtime.linger()
+        give_up_below, spent = job.give_up_below / ranks, time.monotonic() - began
+        meter = Meter(Clock(devices[0]), job.measure, agree, give_up_below, spent, warm=bool(replays))
         _train(trainer, feed, meter)
     except RuntimeError as error:
         if FIND_UNUSED in str(error) and job.mode != FIND_UNUSED:
@@ -57,16 +69,21 @@ def run(job: Job, seat: Seat, mailbox: str) -> None:
         raise
 
     report = meter.report(rank)
-    report.gpus, report.final = len(devices), not job.probe
-    report.figures |= runtime.describe(devices[0]) | {"tokens_per_sample": workload.tokens_per_sample}
+    report.gpus, report.final = len(devices), bool(replays) or not job.probe
+    report.figures |= replays | runtime.describe(devices[0]) | {"tokens_per_sample": workload.tokens_per_sample}
     report.flags += trainer.flags + ["nonfinite_loss"] * (not trainer.loss_is_finite())
     report.flags += ["unused_parameters"] * (job.mode == FIND_UNUSED)
     runtime.send(report, mailbox)  # the figure is safe now, whatever a probe does
-    if job.probe:
-        report.figures |= probe(workload, trainer, feed, report.figures["step_ms"] / 1000, agree, job.replays_only)
+    if not report.final:
+        replayer = Replayer(trainer, agree, report.figures["step_ms"] / 1000)
+        report.figures |= probe(workload, feed, replayer, job.replays_only)
         report.final = True
         runtime.send(report, mailbox)
     runtime.linger()
+
+
+def _may_win(job: Job, step_ms: float) -> bool:
+    return bool(1000 * job.settings["global_batch"] / step_ms >= job.prune_below)
 
 
 def _train(trainer: Trainer, feed: Feed, meter: Meter) -> None:

@@ -60,7 +60,7 @@ def _combine(job: Job, results: list[NodeResult]) -> Outcome:
     if used != gpus:
         if faults := [report for report in reports if report.status != "ok"]:
             cause = min(faults, key=lambda report: (report.status == "failed", report.status == "timeout", report.time))
-            return Outcome(cause.status, cause.error, figures, log=log)
+            return Outcome(cause.status, cause.error, cause.figures | _known(figures), log=log)
         error = f"The script trained on {used} of {gpus} GPUs. Pass it the count with a {{gpus}} placeholder."
         return Outcome("skipped", error, figures, log=log)
 

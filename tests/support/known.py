@@ -80,6 +80,15 @@ def sleepy(
     return Workload(nn.Linear(4, 1), Slow(samples, sample_s, start_s, decode_s), loss)
 
 
+def ragged():
+    """`sleepy`, with batches of many shapes."""
+
+    def collate(samples):
+        return (torch.ones(len(samples), 1 + samples[0][1] % 97, 4),)
+
+    return dataclasses.replace(sleepy(), collate=collate)
+
+
 def faulty(fault="none", log=None, on_rank=0, from_batch=0):
     """`sleepy`, except for one fault at its third step."""
     workload, calls = sleepy(), itertools.count()

@@ -1,5 +1,6 @@
 """The schedules, replayed without Ray. test_run_search.py runs them for real."""
 
+import itertools
 import math
 from collections import Counter
 
@@ -89,6 +90,29 @@ def test_the_card_is_not_tuned_where_the_loader_is_the_limit():
     played = search(Exact(grid, lambda s: 1000, lambda s: 100 if s["workers"] == 2 else 80))
     assert len({(s["precision"], s["cudnn_benchmark"]) for s in looked_at(played)}) == 1
     assert winner(played).settings["workers"] == 2
+
+
+def test_fewer_workers_are_not_tried_once_more_have_helped():
+    played = search(Exact({"workers": [0, 1, 2, 4, 8]}, lambda s: 1000, lambda s: 100 * s["workers"] + 50))
+    assert {settings["workers"] for settings in looked_at(played)} == {8, 4, 0}
+
+
+def test_a_batch_that_is_slow_to_hand_over_is_not_taken_for_a_starved_loader():
+    def card(s):
+        return 8000 if s["cudnn_benchmark"] else 4000  # steps of 4 and 8 ms
+
+    grid = {"workers": 2, "batch_per_gpu": 32, "cudnn_benchmark": [False, True]}
+    assert winner(search(Exact(grid, card, lambda s: 32 / (32 / card(s) + 0.003)))).settings["cudnn_benchmark"]
+
+
+def test_a_point_ruled_out_by_its_replay_is_measured_after_all_if_the_leader_was_lucky():
+    def card(s):
+        return {32: 1000, 16: 995, 8: 900}[s["batch_per_gpu"]]
+
+    luck, axes = itertools.chain([1000, 995], itertools.repeat(700)), {"workers": 2, "batch_per_gpu": [32, 16, 8]}
+    played = search(Exact(axes, card, lambda s: card(s) if card(s) < 950 else next(luck)))
+    assert [row["samples_per_s"] for _, row in played if row["batch_per_gpu"] == 8][:2] == [None, 900]
+    assert winner(played).settings["batch_per_gpu"] == 8
 
 
 @pytest.mark.parametrize(("objective", "gpus"), [("throughput", 4), ("cost", 1)])

@@ -83,7 +83,12 @@ def test_ranks_however_they_start(trial, script, grid, gpus):
         ("--habit metrics_only", {"gpus": 2}, "skipped", "never exchange gradients"),
         ("--habit dp", {"gpus": 2}, "skipped", "trained on 1"),
         ("--say {workers}", {"workers": 2}, "skipped", "the script ran with 0"),
-        ("--habit no_loader", {"batch_per_gpu": 4, "workers": 2, "swept": ["workers"]}, "invalid", "cannot reach"),
+        (
+            "--habit no_loader",
+            {"batch_per_gpu": 4, "workers": 2, "job": {"swept": ["workers"]}},
+            "invalid",
+            "cannot reach",
+        ),
         ("--steps 3 --say bye", {}, "failed", "before its rate could be measured"),
         ("--habit never_steps --steps 5 --say bye", {}, "failed", "without an optimizer step. Its last output:\nsaid"),
         ("--habit never_steps", {"measure": {"timeout_seconds": 3}}, "timeout", "No optimizer step"),

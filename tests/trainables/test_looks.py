@@ -1,0 +1,30 @@
+"""A search's look at a point with loader workers replays a few batches first."""
+
+import pytest
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def look(prune_below=0, **more):
+    return {"job": {"replays_only": True, "prune_below": prune_below} | more}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_point_that_cannot_win_gets_no_rate(trial, device):
+    params = {"step_s": 0.04, "sample_s": 0.02, "first_s": 0.3}
+    outcome = trial("sleepy", params, gpus=2, workers=1, **look(250, swept=("data",)))
+    assert outcome.status == "pruned" and "samples_per_s" not in outcome.figures
+    assert 39 < outcome.figures["replay_host_ms"] < 55 and 39 < outcome.figures["replay_device_ms"] < 55
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_that_could_is_measured_with_its_loader_and_without_a_drain(trial, device):
+    params = {"step_s": 0.02, "sample_s": 0.02, "first_s": 1}
+    outcome = trial("sleepy", params, workers=2, prefetch_factor=16, **look(150))
+    assert 38 < outcome.figures["step_ms"] < 48 and 19 < outcome.figures["replay_host_ms"] < 26
+    assert outcome.figures["warmup_s"] > 1 and sum(outcome.steps[0]["epoch_start"]) == 1
+
+
+def test_batches_of_different_shapes_are_too_few_to_judge_by(trial):
+    outcome = trial("ragged", workers=1, **look(1e9))
+    assert outcome.status == "ok" and "replay_host_ms" not in outcome.figures
