@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from threadpoolctl import threadpool_limits
 
 from scalesweep.trainables import precision, runtime
 from scalesweep.trainables.clock import Clock
@@ -34,7 +35,7 @@ def run(job: Job, seat: Seat, mailbox: str) -> None:
     """Rank and world size come from torchrun's environment variables, which the workload may read too."""
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if torch.get_num_threads() != (threads := int(os.environ["OMP_NUM_THREADS"])):
-        torch.set_num_threads(threads)  # only if need be: it makes a thread pool that each loader worker must rebuild
+        threadpool_limits(threads, "openmp")  # torch.set_num_threads makes a pool that slows each worker's start
     devices = _devices(job, seat)
     precision.require(job.settings["precision"], devices[0])
     agree = _join(job, seat, devices[0], mailbox) if ranks > 1 else list

@@ -4,9 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 
-from scalesweep.trainables import host
 from support import KNOWN, notes
 
 gpu = pytest.mark.gpu
@@ -145,8 +143,6 @@ def test_the_card_is_described(trial):
 
 
 def test_a_lone_rank_has_no_thread_pool_that_a_plain_script_lacks(trial, tmp_path):
-    if host.threads(1) != torch.get_num_threads():
-        pytest.skip("PyTorch's default does not fit this container")
     shutil.copy(KNOWN, tmp_path)
     (tmp_path / "counting.py").write_text(
         "import os\nprint('threads:', len(os.listdir('/proc/self/task')))\nfrom known import sleepy as build\n"
