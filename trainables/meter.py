@@ -1,5 +1,6 @@
 """Is told of each step, and says when the figure is steady. Workloads and scripts are both timed by it."""
 
+import bisect
 import enum
 import math
 import time
@@ -86,15 +87,16 @@ class Meter:
         self.clock.wait(self._marks[self._checked])
         if len(self._told) > len(self._table):
             self._table = np.resize(self._table, (2 * len(self._told), 5))
-        for step in range(self._known, len(self._told)):
-            if step >= self._checked and not self.clock.reached(self._marks[step + 1]):
-                break
+        marks = range(self._checked + 1, len(self._marks))
+        finished = self._checked + bisect.bisect(marks, False, key=lambda at: not self.clock.reached(self._marks[at]))
+        for step in range(self._known, finished):
             seconds = self.clock.between(self._marks[step], self._marks[step + 1])
             seconds += 0 if step else self._first_step_s
             for kind, begin, end in self._pauses.pop(step, ()):
                 self._paused[kind] += (pause := self.clock.between(begin, end))
                 seconds -= pause
             self._table[step] = (max(seconds, 1e-9), *self._told[step])
+            self.clock.recycle(self._marks[step])
             self._marks[step] = None
             self._known = step + 1
         self._checked = len(self._told)
@@ -132,7 +134,7 @@ class Meter:
             if (backlog and not late) or (self._drained < 0 and (backlog or unsure)):
                 return True, False
             if self._drained >= 0:
-                start = refilled(steps, start, rhythm)
+                start = max(start, refilled(steps, 0 if self._warm else start, rhythm))
         window = estimate(steps, start, rhythm, starved, short)
         if window is None:
             return False, False
