@@ -1,4 +1,4 @@
-"""What does the answer cost? python benchmarks/search.py FOLDER [warm] [grid] [best] [stock]
+"""What does the answer cost? python benchmarks/search.py FOLDER [grid] [best] [stock]
 
 ResNet-50 on JPEG files over 48 points, three ways: the full grid, `search: best`, and stock Tune on a sample. About
 twenty minutes on an H100; after Ctrl-C the same command goes on. Without a GPU the job is shrunk.
@@ -10,12 +10,10 @@ import shutil
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import pandas as pd
-from loops import DEVICE, plain_loop
+from loops import DEVICE
 from stock import start_ray, stock_tune
 
 from scalesweep.trainables.workloads import classifier
@@ -25,24 +23,12 @@ GRID = {
     "precision": ["fp32", "tf32", "bf16"],
     "batch_per_gpu": [64, 128] if GPU else [8],
     "cudnn_benchmark": [False, True],
-    "workers": [2, 4, 8, 16] if GPU else [1],
+    "workers": [2, 4, 8, 12] if GPU else [1],  # with one on each of 16 cores, a repeat is too unsteady to judge by
 }
 PARAMS = {} if GPU else {"model": "resnet18", "images": 4096, "size": 32}
 MEASURE = {"min_seconds": 2, "max_seconds": 4, "tolerance": 0.02}
 SWEEP = {"workload": "classifier", "params": PARAMS, "grid": {"gpus": 1} | GRID, "repeats": 1, "measure": MEASURE}
 POINTS = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
-
-
-def warm():
-    """Seconds to write the JPEG files, and for cuDNN's first tuning on a machine. None of the three pays for those."""
-    began = time.monotonic()
-    classifier.build(**PARAMS)
-    job = {"workload": "classifier", "params": PARAMS, "whole_epochs": False, "cudnn_benchmark": True, "workers": 2}
-    with ProcessPoolExecutor(len(GRID["precision"]), get_context("spawn")) as pool:
-        for batch in GRID["batch_per_gpu"]:
-            for started in [pool.submit(plain_loop, 0, batch, precision=each, **job) for each in GRID["precision"]]:
-                started.result()
-    return time.monotonic() - began
 
 
 def sweep(name):
@@ -86,7 +72,8 @@ if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     (FOLDER := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
-    parts = {"warm": warm, "grid": lambda: sweep("grid"), "best": search, "stock": stock}
+    classifier.build(**PARAMS)  # writes the JPEG files, so that none of the three pays for that
+    parts = {"grid": lambda: sweep("grid"), "best": search, "stock": stock}
     for part in sys.argv[2:] or parts:
         if not (file := FOLDER / f"{part}.json").exists():
             file.write_text(json.dumps(parts[part]()))

@@ -17,7 +17,7 @@ _REASONS = {
     FEED_AXES: "It would not win even with its batches on the device, so another way to feed them cannot help.",
     _DEVICE: "Its loader cannot deliver fast enough to win, so nothing on the GPU can help.",
 }
-_FEWER_WORKERS = (*_DEVICE, "workers")
+_FEWER_WORKERS, _WORKERS_HELP = (*_DEVICE, "workers"), 1.05
 _HANDOVER_MS = 4  # of a step's wait, what a batch that is ready may still take to arrive from its worker
 REPLAY_DOUBT = 1.05  # how much faster than its one brief replay a point may be
 _CLEARLY, _PAIRS = 1.3, 3  # a value loses clearly when another is this much faster in all of at least this many pairs
@@ -96,18 +96,19 @@ class Evidence:
                 if statistics.fmean(ceilings) * self.weight(point) < target:
                     return reason
         if self._too_few_workers(point, target):
-            return "More workers were faster, and a loader with more than this one already fell short."
+            return "At least as many workers kept the job waiting, and more were faster."
         return next(self._clear_losses(point), None)
 
     def _too_few_workers(self, point: Point, target: float) -> bool:
-        """Too many workers can be slow as well, so a loss counts only where still more were faster."""
-        kin = [other for other in self._known(self._kin[self._key(point, _FEWER_WORKERS)]) if other.id in self.trials]
+        """Too many workers can be slow as well, so a wait counts only where more of them were faster."""
         return any(
-            0 < (point.settings["workers"] or 0) < short.settings["workers"] < more.settings["workers"]
-            and 1.1 * self.score(short) < min(target, self.score(more))
-            for short in kin
-            if all(map(is_starved, self.trials[short.id]))
-            for more in kin
+            more.id in self.trials
+            and 0 < (point.settings["workers"] or 0) <= short.settings["workers"] < more.settings["workers"]
+            and _WORKERS_HELP * self.score(short) < min(target, self.score(more))
+            and all(row["wait_ms"] - row["restart_ms"] > _HANDOVER_MS for row in self.trials[short.id])
+            for short in self._kin[self._key(point, _FEWER_WORKERS)]
+            if short.id in self.trials
+            for more in self._kin[self._key(short, ("workers",))]
         )
 
     def _known(self, points: Iterable[Point]) -> Iterator[Point]:

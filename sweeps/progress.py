@@ -55,7 +55,7 @@ class Progress:
         elif row["samples_per_s"]:
             result = f"{digits.number(row['samples_per_s'])} samples/s" + " (a look)" * bool(task.role)
         else:
-            result = f"{row['status']}: {row['error'].splitlines()[0][:160]}"
+            result = f"{row['status']}: {row['error'].splitlines()[0][:160].rstrip('.')}"
         ending = f", {remaining} left" * bool(left and not self._console.is_terminal)
         self.note(f"[{self._done}/{self._done + left}] {task.point.label(self._names)}: {result}{ending}")
         self._bar.update(self._task, completed=self._done, total=self._done + left, description=f"{remaining} left")

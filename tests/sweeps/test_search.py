@@ -93,8 +93,12 @@ def test_the_card_is_not_tuned_where_the_loader_is_the_limit():
 
 
 def test_fewer_workers_are_not_tried_once_more_have_helped():
-    played = search(Exact({"workers": [0, 1, 2, 4, 8]}, lambda s: 1000, lambda s: 100 * s["workers"] + 50))
-    assert {settings["workers"] for settings in looked_at(played)} == {8, 4, 0}
+    def card(s):
+        return 1000 + 40 * s["cudnn_benchmark"]
+
+    grid = {"workers": [0, 2, 4, 8], "batch_per_gpu": 128, "cudnn_benchmark": [False, True]}
+    played = search(Exact(grid, card, lambda s: {0: 100, 2: 450, 4: 900, 8: 0.97 * card(s)}[s["workers"]], repeats=1))
+    assert [settings["workers"] for settings in looked_at(played)] == [8, 8, 4, 0]
 
 
 def test_a_batch_that_is_slow_to_hand_over_is_not_taken_for_a_starved_loader():
