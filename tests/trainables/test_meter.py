@@ -1,5 +1,6 @@
 """Trials of known cost. A sleep only ever overshoots, so each bound leaves more room above than below."""
 
+import pandas as pd
 import pytest
 
 from scalesweep.trainables import host
@@ -10,8 +11,8 @@ STEADY = {"min_seconds": 1, "max_seconds": 2}
 def assert_step(outcome, expected_ms, slack=0.2, fed=False):
     """A job that is `fed` by workers still waits for each batch to be handed over: 2 to 15 ms, as the host allows."""
     assert outcome.status == "ok"
-    handover_ms = outcome.figures["wait_ms"] - outcome.figures["restart_ms"] if fed else 0
-    assert 0.96 * expected_ms <= outcome.figures["step_ms"] <= (1 + slack) * expected_ms + max(0, handover_ms)
+    handover_ms = pd.DataFrame(outcome.steps[0]).query("measured and not epoch_start")["wait_ms"].mean() if fed else 0
+    assert 0.96 * expected_ms <= outcome.figures["step_ms"] <= (1 + slack) * expected_ms + handover_ms
 
 
 def test_a_sleep_in_the_model_sets_the_rate(trial):
