@@ -24,7 +24,10 @@ def next_step(point: Any, summary: pd.DataFrame) -> str:
             (True, "Send smaller batches of bytes: load uint8 and convert on the card."),
         ],
         "host": [
-            (point["read_loss"] is True, "Stop reading the loss at every step: read_loss: false."),
+            (
+                untried("read_loss", False) and point["read_loss"] is True,
+                "Stop reading the loss at every step: read_loss: false.",
+            ),
             (point["strategy"] == "dp" and untried("strategy", "ddp"), "Try strategy: ddp."),
             larger,
             compiled,
@@ -40,7 +43,7 @@ def next_step(point: Any, summary: pd.DataFrame) -> str:
         ],
         "communication": [
             (point["strategy"] != "ddp" and untried("strategy", "ddp"), "Try strategy: ddp."),
-            (point["sync_batchnorm"] is True, "Try sync_batchnorm: false."),
+            (untried("sync_batchnorm", False) and point["sync_batchnorm"] is True, "Try sync_batchnorm: false."),
             larger,
             (summary["accumulate"].fillna(1).max() == 1, "Try accumulate: 4, to exchange gradients less often."),
             (True, "Use fewer GPUs, or a faster link between them."),

@@ -7,7 +7,7 @@ import pandas as pd
 
 from scalesweep.analysis import advice, digits, intervals
 from scalesweep.analysis.axes import BATCH_AXES
-from scalesweep.analysis.flags import sound
+from scalesweep.analysis.flags import SEARCH, SLOWER, has, sound
 from scalesweep.analysis.influence import labels, swept
 from scalesweep.analysis.series import WORTHWHILE, scaling
 from scalesweep.analysis.store import Manifest
@@ -24,7 +24,7 @@ def answer(summary: pd.DataFrame, manifest: Manifest) -> dict[str, str]:
     points = points.sort_values("gpu_hours_per_million", kind="stable") if by_cost else points
     best = _plain(points.iloc[0])
     place = "CPU ranks, not GPUs" if best["device"] == "cpu" else best["card"]
-    searched = bool(summary["search_samples_per_s"].notna().any() and (summary["status"] == "pruned").any())
+    searched = summary["error"].isin([SLOWER]).any() and not has(best, SEARCH)
     found = {
         "Cheapest" if by_cost else "Fastest": f"{best['label']}: {_speed(best)} on {place}.",
         "How sure": _searched(best, summary, by_cost) if searched else _certainty(points, by_cost),

@@ -5,6 +5,7 @@ import pytest
 
 from scalesweep.analysis import effects, scaling
 from scalesweep.analysis.answer import answer
+from scalesweep.analysis.flags import SLOWER
 from support import made_up
 from support.made_up import around, summary, trials
 
@@ -68,6 +69,20 @@ def test_a_card_that_waits_for_python_is_not_told_to_change_precision():
     assert "precision: [bf16" in answered(trials([1000], kernel_ms=30.0))["Next"]
     found = answered(trials([1000], kernel_ms=20.0))
     assert found["Limit"].startswith("compute") and "batch_per_gpu: 64" in found["Next"]
+
+
+def test_a_remedy_that_the_sweep_tried_is_not_advised():
+    reading = trials([1000], kernel_ms=10.0, read_loss=True)
+    assert "read_loss: false" in answered(reading)["Next"]
+    assert "read_loss" not in answered(reading, trials([900], read_loss=False))["Next"]
+
+
+def test_a_search_is_said_to_have_measured_afresh_only_if_it_did():
+    look, replayed = trials([120], flags="search"), trials([None], workers=2, flags="search", status="pruned")
+    fresh = [row | {"trial": "fresh"} for row in trials([100])]
+    assert answered(fresh, look, replayed)["How sure"].endswith("then measured afresh.")
+    cut = trials([50], workers=4, flags="search,cut_short", status="pruned", error=SLOWER)
+    assert "afresh" not in answered(look, cut)["How sure"]
 
 
 def test_cost_and_the_frontier():
