@@ -1,7 +1,7 @@
 """What does the answer cost? python benchmarks/search.py FOLDER [grid] [best] [stock]
 
 ResNet-50 on JPEG files over 48 points, three ways: the full grid, `search: best`, and stock Tune on a sample. About
-twenty minutes on an H100; after Ctrl-C the same command goes on. Without a GPU the job is shrunk.
+fifteen minutes on an H100; after Ctrl-C the same command goes on. Without a GPU the job is shrunk.
 """
 
 import itertools

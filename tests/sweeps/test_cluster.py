@@ -157,6 +157,7 @@ def test_a_lost_nodes_trial_runs_again_elsewhere(run, cluster, tmp_path):
     assert list(trials(tmp_path)["status"]) == ["ok"] and len(list(tmp_path.glob("began-*"))) == 2
 
 
+@pytest.mark.slow
 def test_an_mlflow_outage_loses_nothing_and_leaks_no_password(run, tmp_path):
     gated(tmp_path, [0, 1])
     with (
@@ -176,6 +177,7 @@ def test_an_mlflow_outage_loses_nothing_and_leaks_no_password(run, tmp_path):
     assert [each.info.status for each in [parent, *children.values()]] == ["FINISHED"] * 3
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_leaves_the_files_readable(run, tmp_path):
     gated(tmp_path, [0, 1])
     with run.started() as driver:
@@ -187,6 +189,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_files_readable(run, tmp_pat
     assert len(trials(tmp_path)) == len(load(tmp_path / "results/mine")) == 1
 
 
+@pytest.mark.slow
 def test_results_go_to_s3_and_resume_from_there(run, tmp_path, monkeypatch):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_EC2_METADATA_DISABLED"):
         monkeypatch.setenv(name, "true")
