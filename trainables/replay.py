@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from scalesweep.trainables import batches
 from scalesweep.trainables.clock import Clock
 from scalesweep.trainables.feed import Feed
@@ -41,8 +43,14 @@ class Replayer:
         return 1000 * self.step_s
 
 
+def _alike(held: list[Any]) -> bool:
+    """Text and opaque objects may cost more in one batch than in the next, and a step may change the latter."""
+    shapes = {tuple(tensor.shape for tensor in batches.tensors(batch)) for batch in held}
+    return len(shapes) == 1 and all(isinstance(leaf, torch.Tensor | None) for leaf in batches.leaves(held))
+
+
 def rehearse(job: Job, make_feed: Callable[[Job], Feed], replayer: Replayer) -> dict[str, float]:
-    """Warms up and replays before the job's own loader starts. Finds nothing if batches differ in shape.
+    """Warms up and replays before the job's own loader starts. Finds nothing unless the batches are alike.
 
     The batches come from workers, since a dataset may open files that a later fork must not share.
     """
@@ -51,8 +59,7 @@ def rehearse(job: Job, make_feed: Callable[[Job], Feed], replayer: Replayer) -> 
     held = [feed.next()[0] for _ in range(max(2, workers))]
     replayer.steps(held, 1)
     feed.close()  # not before that slow step, in which the workers finish what they have begun
-    shapes = {tuple(tensor.shape for tensor in batches.tensors(batch)) for batch in held}
-    if replayer.agree([len(shapes) > 1])[0]:
+    if replayer.agree([not _alike(held)])[0]:
         return {}
     found = {"replay_host_ms": min(replayer.time_ms(held) for _ in range(2))}
     if {"data", "pin_memory"} & set(job.swept):

@@ -80,11 +80,12 @@ def sleepy(
     return Workload(nn.Linear(4, 1), Slow(samples, sample_s, start_s, decode_s), loss)
 
 
-def ragged():
-    """`sleepy`, with batches of many shapes."""
+def ragged(text=False):
+    """`sleepy`, with batches of many sizes: in a tensor's shape, or in a text's length."""
 
     def collate(samples):
-        return (torch.ones(len(samples), 1 + samples[0][1] % 97, 4),)
+        size = 1 + samples[0][1] % 97
+        return (torch.ones(len(samples), 4), "x" * size) if text else (torch.ones(len(samples), size, 4),)
 
     return dataclasses.replace(sleepy(), collate=collate)
 

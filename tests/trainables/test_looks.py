@@ -25,6 +25,7 @@ def test_one_that_could_is_measured_with_its_loader_and_without_a_drain(trial, d
     assert outcome.figures["warmup_s"] > 1 and sum(outcome.steps[0]["epoch_start"]) == 1
 
 
-def test_batches_of_different_shapes_are_too_few_to_judge_by(trial):
-    outcome = trial("ragged", workers=1, **look(1e9))
+@pytest.mark.parametrize("text", [False, True])
+def test_batches_of_different_sizes_are_too_few_to_judge_by(trial, text):
+    outcome = trial("ragged", {"text": text}, workers=1, **look(1e9))
     assert outcome.status == "ok" and "replay_host_ms" not in outcome.figures
