@@ -17,15 +17,21 @@ _REASONS = {
     FEED_AXES: "It would not win even with its batches on the device, so another way to feed them cannot help.",
     _DEVICE: "Its loader cannot deliver fast enough to win, so nothing on the GPU can help.",
 }
-_FEWER_WORKERS, _WORKERS_HELP = (*_DEVICE, "workers"), 1.05
+_FEWER_WORKERS = (*_DEVICE, "workers")
+_WORKERS_HELP = 1.05  # how much faster more workers must be, to rule out fewer
 _HANDOVER_MS = 4  # of a step's wait, what a batch that is ready may still take to arrive from its worker
 REPLAY_DOUBT = 1.05  # how much faster than its one brief replay a point may be
 _CLEARLY, _PAIRS = 1.3, 3  # a value loses clearly when another is this much faster in all of at least this many pairs
 
 
+def _wait_ms(row: Row) -> float:
+    """Apart from restarts."""
+    return float(row["wait_ms"] - row["restart_ms"])
+
+
 def is_starved(row: Row) -> bool:
     """Whether the loader's workers set the pace. Restarts do not count: a faster card still shortens such an epoch."""
-    step, wait = row["step_ms"] - row["restart_ms"], row["wait_ms"] - row["restart_ms"]
+    step, wait = row["step_ms"] - row["restart_ms"], _wait_ms(row)
     return bool(row["workers"]) and wait > 0.1 * step + _HANDOVER_MS and step > 1.1 * (row["replay_host_ms"] or 0)
 
 
@@ -74,7 +80,7 @@ class Evidence:
         return point.settings["gpus"], self._key(point, (*BATCH_AXES, *LOADER_AXES * on_card))
 
     def alive(self) -> list[Point]:
-        return [point for point in self._known(self._measured) if point.id in self.trials]
+        return [point for point in self._measured if point.id in self.trials and point.id not in self.dead]
 
     def weight(self, point: Point) -> float:
         """Turns samples/s into the objective."""
@@ -105,7 +111,7 @@ class Evidence:
             more.id in self.trials
             and 0 < (point.settings["workers"] or 0) <= short.settings["workers"] < more.settings["workers"]
             and _WORKERS_HELP * self.score(short) < min(target, self.score(more))
-            and all(row["wait_ms"] - row["restart_ms"] > _HANDOVER_MS for row in self.trials[short.id])
+            and all(_wait_ms(row) > _HANDOVER_MS for row in self.trials[short.id])
             for short in self._kin[self._key(point, _FEWER_WORKERS)]
             if short.id in self.trials
             for more in self._kin[self._key(short, ("workers",))]
