@@ -4,18 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from scalesweep.analysis.comparison import compare
-    from scalesweep.analysis.influence import effects
-    from scalesweep.analysis.prediction import predict
-    from scalesweep.analysis.series import scaling
-    from scalesweep.analysis.summary import load
+    from scalesweep.analysis.scale.prediction import predict
+    from scalesweep.analysis.scale.series import scaling
+    from scalesweep.analysis.stats.comparison import compare
+    from scalesweep.analysis.stats.influence import effects
+    from scalesweep.analysis.stats.summary import load
 
 __all__ = ["compare", "effects", "load", "predict", "scaling"]
-_HOMES = dict(zip(__all__, ["comparison", "influence", "summary", "prediction", "series"], strict=True))
+_HOMES = {
+    "compare": "stats.comparison",
+    "effects": "stats.influence",
+    "load": "stats.summary",
+    "predict": "scale.prediction",
+    "scaling": "scale.series",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # `scalesweep plan` needs the axes alone, and should not wait for pandas.
+    # Whoever needs one of these should not wait for what the others import.
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

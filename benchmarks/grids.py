@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import pandas as pd
 
-from scalesweep.analysis.axes import AXES, PARAM
-from scalesweep.sweeps import spec
+from scalesweep.sweeps.config import spec
+from scalesweep.vocabulary.axes import AXES, PARAM
 
 FIVE_AXES = {
     "gpus": 1,

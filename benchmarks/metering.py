@@ -10,9 +10,9 @@ import torch
 from loops import DEVICE, now, steps
 from scipy import stats
 
-from scalesweep.trainables.clock import Clock
 from scalesweep.trainables.job import Measure
-from scalesweep.trainables.meter import Meter
+from scalesweep.trainables.timing.clock import Clock
+from scalesweep.trainables.timing.meter import Meter
 
 PAIRS, SLICE_S = 40, 0.1
 

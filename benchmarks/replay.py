@@ -16,9 +16,9 @@ from pathlib import Path
 import optuna
 from grids import WINDOW_S, Recorded, Simulated, play
 
-from scalesweep.sweeps import grid as axes
-from scalesweep.sweeps.schedule import FullGrid
-from scalesweep.sweeps.search import Search
+from scalesweep.sweeps.config import grid as axes
+from scalesweep.sweeps.planners.schedule import FullGrid
+from scalesweep.sweeps.planners.search import Search
 
 SEEDS = 200
 

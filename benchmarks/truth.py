@@ -17,7 +17,7 @@ from scipy import stats
 from stock import start_ray, stock_tune
 
 from scalesweep.sweeps import run
-from scalesweep.sweeps.progress import Progress
+from scalesweep.sweeps.cli.progress import Progress
 
 GPU = DEVICE == "cuda"
 SMALL = {} if GPU else {"samples": 256, "size": 32}

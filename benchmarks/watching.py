@@ -13,12 +13,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scalesweep.analysis.axes import AXES
-from scalesweep.trainables import cards, host
 from scalesweep.trainables.job import Job, Measure, Seat
-from scalesweep.trainables.node import Node
+from scalesweep.trainables.process import cards, host
+from scalesweep.trainables.process.node import Node
+from scalesweep.trainables.process.trial import run_trial
 from scalesweep.trainables.script.start import RANKED
-from scalesweep.trainables.trial import run_trial
+from scalesweep.vocabulary.axes import AXES
 
 SECONDS = float(sys.argv[1]) if sys.argv[1:] else 10
 REPEATS = int(sys.argv[2]) if sys.argv[2:] else 3

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from scalesweep.analysis.errors import InputError, SweepError
+from scalesweep.vocabulary.errors import InputError, SweepError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,7 +31,7 @@ def run(
         InputError: the input is wrong. Failed trials are rows, not errors.
         SweepError: the sweep could not go on; finished trials are kept.
     """
-    from scalesweep.sweeps import spec
+    from scalesweep.sweeps.config import spec
 
     loaded = spec.load(sweep, overrides or {})
 

@@ -9,19 +9,22 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from scalesweep.analysis.errors import InputError, SweepError, suggest
-from scalesweep.analysis.folder import Folder
-from scalesweep.sweeps import cluster, grid, lock, shipping, tracking
-from scalesweep.sweeps.dispatch import Dispatcher
-from scalesweep.sweeps.largest import Largest
-from scalesweep.sweeps.placement import Nodes, Placement
-from scalesweep.sweeps.progress import Progress
-from scalesweep.sweeps.publish import Result, publish
-from scalesweep.sweeps.record import Record
-from scalesweep.sweeps.schedule import OUT_OF_TIME, FullGrid, Row, Schedule, Task
-from scalesweep.sweeps.search import Search
-from scalesweep.sweeps.spec import Sweep
-from scalesweep.trainables.trial import Outcome
+from scalesweep.analysis.record.folder import Folder
+from scalesweep.sweeps.cli.progress import Progress
+from scalesweep.sweeps.config import grid
+from scalesweep.sweeps.config.spec import Sweep
+from scalesweep.sweeps.planners.largest import Largest
+from scalesweep.sweeps.planners.schedule import OUT_OF_TIME, FullGrid, Row, Schedule, Task
+from scalesweep.sweeps.planners.search import Search
+from scalesweep.sweeps.ray import cluster, shipping
+from scalesweep.sweeps.ray.dispatch import Dispatcher
+from scalesweep.sweeps.ray.placement import Nodes, Placement
+from scalesweep.sweeps.tracking import lock
+from scalesweep.sweeps.tracking import tracker as tracking
+from scalesweep.sweeps.tracking.publish import Result, publish
+from scalesweep.sweeps.tracking.record import Record
+from scalesweep.trainables.process.trial import Outcome
+from scalesweep.vocabulary.errors import InputError, SweepError, suggest
 
 DEVICES = ("auto", "cuda", "cpu")
 
@@ -120,7 +123,7 @@ def _measure(
 
     dispatcher = Dispatcher(sweep, schedule, ray, nodes, progress, save, seconds_left)
     if dispatcher.has_work():
-        from scalesweep.sweeps.tuning import drive  # Ray reads its settings on import, so not before `connect`
+        from scalesweep.sweeps.ray.adapter import drive  # Ray reads its settings on import, so not before `connect`
 
         drive(dispatcher, shipping.gather(sweep.target, travels=not ray.embedded))
     if seconds_left() < 0:

@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 from hypothesis import settings
 
-from scalesweep.analysis.diagnosis import diagnose
-from scalesweep.analysis.schema import trials_table
-from scalesweep.sweeps import spec
-from scalesweep.trainables import cards, host
+from scalesweep.analysis.diagnosis.split import diagnose
+from scalesweep.analysis.record.schema import trials_table
+from scalesweep.sweeps.config import spec
 from scalesweep.trainables.job import Seat
-from scalesweep.trainables.node import Node
-from scalesweep.trainables.trial import run_trial
+from scalesweep.trainables.process import cards, host
+from scalesweep.trainables.process.node import Node
+from scalesweep.trainables.process.trial import run_trial
 from support import BRIEF, KNOWN
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from scalesweep.analysis import schema
-from scalesweep.analysis.axes import AXES, spell
-from scalesweep.analysis.flags import FLAGS
-from scalesweep.analysis.summary import DERIVED
-from scalesweep.sweeps import spec
+from scalesweep.analysis.diagnosis.flags import FLAGS
+from scalesweep.analysis.record import schema
+from scalesweep.analysis.stats.summary import DERIVED
+from scalesweep.sweeps.config import spec
+from scalesweep.vocabulary.axes import AXES, spell
 from support import ROOT
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from scalesweep.trainables import batches, host
+from scalesweep.trainables import batches
 from scalesweep.trainables.job import Job, TrialError, Unsupported
+from scalesweep.trainables.process import host
 from scalesweep.trainables.resident import NotResidentError, ResidentDataset
-from scalesweep.trainables.window import Rhythm
+from scalesweep.trainables.timing.window import Rhythm
 from scalesweep.trainables.workload import Workload
 
 

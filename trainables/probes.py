@@ -11,10 +11,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from scalesweep.trainables import batches, precision, replay, strategies
-from scalesweep.trainables.clock import Clock
 from scalesweep.trainables.feed import Feed, is_iterable
 from scalesweep.trainables.kernels import KernelTimer
 from scalesweep.trainables.replay import Replayer
+from scalesweep.trainables.timing.clock import Clock
 from scalesweep.trainables.trainer import Trainer
 from scalesweep.trainables.workload import Workload
 

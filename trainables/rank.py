@@ -18,13 +18,13 @@ import torch.distributed as dist
 from threadpoolctl import threadpool_limits
 
 from scalesweep.trainables import precision, runtime
-from scalesweep.trainables.clock import Clock
 from scalesweep.trainables.feed import Feed
 from scalesweep.trainables.job import Invalid, Job, Relaunch, Report, Seat
-from scalesweep.trainables.meter import Meter, Next
 from scalesweep.trainables.probes import probe
 from scalesweep.trainables.replay import Replayer, rehearse
 from scalesweep.trainables.strategies import FIND_UNUSED
+from scalesweep.trainables.timing.clock import Clock
+from scalesweep.trainables.timing.meter import Meter, Next
 from scalesweep.trainables.trainer import Trainer
 from scalesweep.trainables.workload import Workload
 

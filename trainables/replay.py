@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from scalesweep.trainables import batches
-from scalesweep.trainables.clock import Clock
 from scalesweep.trainables.feed import Feed
 from scalesweep.trainables.job import Job
+from scalesweep.trainables.timing.clock import Clock
 from scalesweep.trainables.trainer import Trainer
 
 SECONDS = 0.25

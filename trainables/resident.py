@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from scalesweep.trainables import batches, host
+from scalesweep.trainables import batches
+from scalesweep.trainables.process import host
 
 _CHUNK = 32
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from scalesweep.analysis import effects, scaling
-from scalesweep.analysis.answer import answer
-from scalesweep.analysis.flags import SLOWER
+from scalesweep.analysis.diagnosis.flags import SLOWER
+from scalesweep.analysis.report.answer import answer
 from support import made_up
 from support.made_up import around, summary, trials
 
@@ -105,8 +105,8 @@ def test_a_lucky_look_does_not_outrank_the_winner_of_a_search():
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("scalesweep.analysis.report, scalesweep.analysis.comparison", {"torch", "ray", "mlflow"}),
-        ("scalesweep.trainables.launch, scalesweep.trainables.trial", {"ray", "mlflow"}),
+        ("scalesweep.analysis.report.page, scalesweep.analysis.stats.comparison", {"torch", "ray", "mlflow"}),
+        ("scalesweep.trainables.process.launch, scalesweep.trainables.process.trial", {"ray", "mlflow"}),
         ("scalesweep.sweeps.cli", {"torch", "ray", "mlflow", "pandas"}),
     ],
 )

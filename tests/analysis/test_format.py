@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from scalesweep.analysis import load
-from scalesweep.analysis.folder import Folder
-from scalesweep.analysis.store import Store
+from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.store import Store
 
 STORED = Path(__file__).with_name("format-1")
 

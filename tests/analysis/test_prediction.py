@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scalesweep.analysis import predict
-from scalesweep.analysis.errors import InputError
+from scalesweep.vocabulary.errors import InputError
 from support import ROOT
 
 PUBLISHED = ROOT.parent / "shared/data/published_scaling.csv"

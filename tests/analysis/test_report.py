@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from scalesweep.analysis import report
-from scalesweep.analysis.answer import answer
-from scalesweep.analysis.summary import summarize
+from scalesweep.analysis.report.answer import answer
+from scalesweep.analysis.report.page import render
+from scalesweep.analysis.stats.summary import summarize
 from support.made_up import around, large_grid, store, trials
 from support.services import browser
 
@@ -25,7 +25,7 @@ def show(page, tmp_path):
     def show(*points, **manifest):
         stored = store(*points, **manifest)
         summary = summarize(stored.trials(), 2.5)
-        text = report.render(summary, stored.manifest, answer(summary, stored.manifest))
+        text = render(summary, stored.manifest, answer(summary, stored.manifest))
         (tmp_path / "report.html").write_text(text, encoding="utf-8")
         page.goto((tmp_path / "report.html").as_uri())
         page.screenshot(path=tmp_path / "report.png", full_page=True)

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scalesweep.analysis import compare, comparison, intervals
-from scalesweep.analysis.errors import InputError
+from scalesweep.analysis import compare
+from scalesweep.analysis.stats import comparison, intervals
+from scalesweep.vocabulary.errors import InputError
 from support.made_up import around, summary, trials
 
 

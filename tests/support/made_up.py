@@ -2,10 +2,10 @@
 
 import itertools
 
-from scalesweep.analysis.axes import AXES
-from scalesweep.analysis.folder import Folder
-from scalesweep.analysis.store import Manifest, Store
-from scalesweep.analysis.summary import summarize
+from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.store import Manifest, Store
+from scalesweep.analysis.stats.summary import summarize
+from scalesweep.vocabulary.axes import AXES
 
 
 def trials(rates, scaling="weak", **values):

@@ -11,7 +11,7 @@ import sys
 import pytest
 from mlflow import MlflowClient
 
-from scalesweep.trainables.host import free_port
+from scalesweep.trainables.process.host import free_port
 from support import until
 
 

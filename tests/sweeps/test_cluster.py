@@ -18,10 +18,11 @@ from ray.autoscaler._private.util import validate_config
 from ray.cluster_utils import Cluster
 
 from scalesweep.analysis import load
-from scalesweep.analysis.folder import Folder
-from scalesweep.analysis.store import Store
-from scalesweep.sweeps import shipping, spec
-from scalesweep.trainables.host import free_port
+from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.store import Store
+from scalesweep.sweeps.config import spec
+from scalesweep.sweeps.ray import shipping
+from scalesweep.trainables.process.host import free_port
 from support import BRIEF, HERE, KNOWN, ROOT, SCALESWEEP, alive, notes, scalesweep, until, write_sweep
 from support.services import mlflow_server, runs, serving
 

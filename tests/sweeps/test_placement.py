@@ -1,8 +1,8 @@
 import pytest
 
-from scalesweep.sweeps import spec
-from scalesweep.sweeps.placement import Nodes, Shape
-from scalesweep.sweeps.schedule import FullGrid
+from scalesweep.sweeps.config import spec
+from scalesweep.sweeps.planners.schedule import FullGrid
+from scalesweep.sweeps.ray.placement import Nodes, Shape
 
 A100, T4 = Shape(4, 32, "A100"), Shape(1, 8, "T4")
 

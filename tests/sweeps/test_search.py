@@ -9,9 +9,9 @@ from grids import FIVE_AXES, Simulated, play, sweep_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scalesweep.sweeps.largest import Largest
-from scalesweep.sweeps.schedule import FullGrid
-from scalesweep.sweeps.search import Search
+from scalesweep.sweeps.planners.largest import Largest
+from scalesweep.sweeps.planners.schedule import FullGrid
+from scalesweep.sweeps.planners.search import Search
 
 
 class Exact:

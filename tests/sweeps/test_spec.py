@@ -7,8 +7,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scalesweep.analysis.errors import InputError, redact
-from scalesweep.sweeps import command, spec, yaml_text
+from scalesweep.sweeps.config import command, spec, yaml_text
+from scalesweep.vocabulary.errors import InputError, redact
 from support import scalesweep
 
 CLEAN = """\

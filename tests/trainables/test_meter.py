@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from scalesweep.trainables import host
+from scalesweep.trainables.process import host
 
 STEADY = {"min_seconds": 1, "max_seconds": 2}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from scalesweep.sweeps import spec
+from scalesweep.sweeps.config import spec
 from scalesweep.trainables import ResidentDataset
 
 

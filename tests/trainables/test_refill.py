@@ -8,10 +8,10 @@ import itertools
 import pytest
 import torch
 
-from scalesweep.trainables.clock import Clock
 from scalesweep.trainables.job import Measure
-from scalesweep.trainables.meter import Meter, Next
-from scalesweep.trainables.window import Rhythm
+from scalesweep.trainables.timing.clock import Clock
+from scalesweep.trainables.timing.meter import Meter, Next
+from scalesweep.trainables.timing.window import Rhythm
 
 REFILLS = {  # by the step's steady time
     88: [241, 192, 165, 192, 194, 111, 92, 91, 92, 91, 92, 93, 92, 93, 92, 96, 187],

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scalesweep.trainables.window import Rhythm, Steps, estimate, refilled, warm_up
+from scalesweep.trainables.timing.window import Rhythm, Steps, estimate, refilled, warm_up
 
 
 def steps(seconds, wait=None, first=None):
@@ -50,7 +50,7 @@ def test_rounds_slowed_by_workers_refilling_their_queues_do_not_count():
 def test_the_meter_imports_nothing_and_seldom_checks_while_it_times():
     program = """
 import sys, torch
-from scalesweep.trainables.meter import Clock, Measure, Meter, Next, Rhythm
+from scalesweep.trainables.timing.meter import Clock, Measure, Meter, Next, Rhythm
 
 class Ticking(Clock):
     now = checks = 0

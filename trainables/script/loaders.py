@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from scalesweep.trainables import batches
-from scalesweep.trainables.meter import Meter
 from scalesweep.trainables.script.patching import around
+from scalesweep.trainables.timing.meter import Meter
 
 _MAIN_THREAD = threading.main_thread().ident
 

@@ -12,15 +12,15 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from scalesweep.trainables import runtime
-from scalesweep.trainables.clock import Clock
 from scalesweep.trainables.job import Invalid, Job, Report, TrialError
 from scalesweep.trainables.kernels import KernelTimer
-from scalesweep.trainables.meter import Meter, Next
 from scalesweep.trainables.script import overrides, start
 from scalesweep.trainables.script.loaders import Delivery, Loaders
 from scalesweep.trainables.script.patching import around
 from scalesweep.trainables.script.peers import Peers
-from scalesweep.trainables.window import Rhythm
+from scalesweep.trainables.timing.clock import Clock
+from scalesweep.trainables.timing.meter import Meter, Next
+from scalesweep.trainables.timing.window import Rhythm
 
 _SUCCESSION = 50  # steps of other optimizers after which the one being counted is taken to have retired
 

@@ -1,0 +1,1 @@
+"""What holds a point back, and how far its figure can be trusted."""

@@ -1,0 +1,1 @@
+"""The result files: their columns, and how they are stored."""

@@ -1,0 +1,134 @@
+"""The columns of the result files, and what they mean. docs/results.md lists them from here."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from scalesweep.vocabulary.axes import AXES, PARAM, spell
+
+FORMAT_VERSION = 1
+
+Row = dict[str, Any]
+Columns = Mapping[str, tuple[type, str]]
+
+IDENTITY: Columns = {
+    "sweep": (str, "the sweep's name"),
+    "point": (str, "identifies the settings; the same in every file"),
+    "scaling": (str, "the series the point belongs to: `strong`, `weak` or `both`"),
+    "status": (str, "`ok`, `oom`, `failed`, `timeout`, `skipped` or `pruned`"),
+    "error": (str, "why the status is not `ok`"),
+    "device": (str, "`cuda` or `cpu`"),
+    "flags": (str, "comma-separated warnings about the figure"),
+}
+FIGURES: Columns = {
+    "samples_per_s": (float, "over all ranks, as a long run would see it"),
+    "steps_per_s": (float, "optimizer steps"),
+    "tokens_per_s": (float, "where the workload gives `tokens_per_sample`"),
+    "step_ms": (float, "mean step, with its share of epoch restarts"),
+    "wait_ms": (float, "mean time a step spent fetching batches"),
+    "restart_ms": (float, "the part of `step_ms` that is epoch restarts"),
+    "epoch_samples": (float, "samples in an epoch, where known"),
+    "warmup_s": (float, "time in warm-up steps"),
+    "validation_s": (float, "a script's validation pauses, left out of the rate"),
+    "checkpoint_s": (float, "a script's checkpoint pauses, left out of the rate"),
+    "peak_memory_gib": (float, "steady peak of the fullest rank: tensors on the card, or resident memory on CPU"),
+    "warmup_peak_memory_gib": (float, "the same during warm-up"),
+    "card_memory_gib": (float, "the card's capacity"),
+    "memory_growth_mib_per_s": (float, "set when memory rose throughout the window"),
+    "gpu_utilization_percent": (float, "NVML's, averaged over the cards"),
+    "power_w": (float, "drawn by all cards in the window"),
+    "energy_j": (float, "used by all cards in the window"),
+    "joules_per_sample": (float, "`power_w` over `samples_per_s`"),
+}
+PROBES: Columns = {
+    "replay_host_ms": (float, "step on batches already in host memory"),
+    "replay_device_ms": (float, "step on batches already on the device"),
+    "replay_alone_ms": (float, "the same without gradient exchange, on the slowest rank"),
+    "kernel_ms": (float, "time the card spent in compute kernels per step"),
+    "load_ms": (float, "time one process needs to load a step's samples"),
+    "load_cpu_ms": (float, "the part of `load_ms` spent computing"),
+    "step_tflop": (float, "work of a step per GPU, by `FlopCounterMode`"),
+    "matmul_tflop_per_s": (float, "the device's measured matmul rate at this precision"),
+    "gradient_mib": (float, "size of the gradients"),
+    "straggler_rank": (float, "a rank that the others wait for"),
+}
+ENVIRONMENT: Columns = {
+    "card": (str, "the GPU's name, or `cpu`"),
+    "driver": (str, "NVIDIA driver"),
+    "cuda": (str, "CUDA that torch was built for"),
+    "cudnn": (str, "cuDNN"),
+    "torch": (str, "PyTorch"),
+    "python": (str, "Python"),
+    "scalesweep": (str, "this tool's version"),
+    "commit": (str, "git commit of the workload's folder"),
+    "host": (str, "the machines' names"),
+    "cpu": (str, "processor model"),
+    "cores": (int, "logical cores the trial could use on its first node"),
+    "affinity": (str, "which cores"),
+    "threads": (int, "torch's threads per rank"),
+    "nice": (int, "the ranks' niceness"),
+}
+TRIAL: Columns = {
+    "trial": (str, "point and repeat; names the trial's log"),
+    "repeat": (int, "from 0"),
+    "started_at_s": (float, "Unix time"),
+    "trial_s": (float, "the whole trial, start-up and probes included"),
+    "window_s": (float, "time measured"),
+    "window_steps": (int, "steps measured"),
+    "window_margin": (float, "relative half-width of the 95% interval within the trial"),
+    "warmup_steps": (int, "steps before the window"),
+    "mlflow_run_id": (str, "the trial's MLflow run"),
+}
+STEP: Columns = {
+    "trial": (str, "joins `trials.parquet`"),
+    "point": (str, "joins `summary.parquet`"),
+    "repeat": (int, "from 0"),
+    "rank": (int, "from 0"),
+    "step": (int, "from 0"),
+    "step_ms": (float, "from the end of the step before to the end of this one, on the device"),
+    "wait_ms": (float, "spent fetching batches"),
+    "samples": (int, "on this rank"),
+    "epoch_start": (bool, "the first step of an epoch"),
+    "warmup": (bool, "before the window"),
+    "measured": (bool, "inside the window; steps past the last whole epoch or round are neither"),
+}
+
+_ARROW = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+
+
+def _fields(columns: Columns) -> list[pa.Field]:
+    return [pa.field(name, _ARROW[kind]) for name, (kind, _) in columns.items()]
+
+
+STEPS_SCHEMA = pa.schema(_fields(STEP))
+
+
+def _param_column(values: Sequence[Any]) -> pa.Array:
+    """Typed where the values agree, text where they do not."""
+    kinds = {type(value) for value in values if value is not None}
+    if kinds in ({bool}, {float}, {int, float}) or (kinds == {int} and all(abs(v or 0) < 2**63 for v in values)):
+        return pa.array(values)
+    return pa.array([None if value is None else text(value) for value in values], pa.string())
+
+
+def text(value: object) -> str:
+    return json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else spell(value)
+
+
+def setting_names(columns: Iterable[str]) -> list[str]:
+    return [name for name in columns if name in AXES or name.startswith(PARAM)]
+
+
+def trials_table(rows: Sequence[Row]) -> pa.Table:
+    def typed(columns: Columns) -> dict[str, pa.Array]:
+        return {field.name: pa.array([row.get(field.name) for row in rows], field.type) for field in _fields(columns)}
+
+    params = dict.fromkeys(name for row in rows for name in row if name.startswith(PARAM))
+    return pa.table(
+        typed(IDENTITY)
+        | typed({axis.name: (axis.kind, axis.meaning) for axis in AXES.values()})
+        | {name: _param_column([row.get(name) for row in rows]) for name in params}
+        | typed({**FIGURES, **TRIAL, **PROBES, **ENVIRONMENT})
+    )

@@ -1,0 +1,61 @@
+"""report.html: one file that needs no network."""
+
+from importlib.resources import files
+
+import jinja2
+import pandas as pd
+
+from scalesweep.analysis.diagnosis import flags
+from scalesweep.analysis.record.schema import ENVIRONMENT
+from scalesweep.analysis.record.store import Manifest
+from scalesweep.analysis.report import charts, digits, tables
+from scalesweep.analysis.scale.prediction import predict
+from scalesweep.analysis.scale.series import scaling
+
+
+def render(summary: pd.DataFrame, manifest: Manifest, answer: dict[str, str]) -> str:
+    source = files("scalesweep.analysis.report").joinpath("page.html.j2").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
+    ranking = tables.ranking(summary)
+    measured = summary.loc[ranking.index]
+    for heading, column in {
+        "ceiling/s": "ceiling_samples_per_s",
+        "TFLOP/s": "tflop_per_s",
+        "J/sample": "joules_per_sample",
+        "s/epoch": "epoch_s",
+        "cost/epoch": "cost_per_epoch",
+    }.items():
+        if measured[column].notna().any():
+            ranking.insert(len(ranking.columns) - ("flags" in ranking), heading, measured[column].map(digits.number))
+    seen = {name: sorted(summary[name].dropna().unique()) for name in ("device", *ENVIRONMENT)}
+    return template.render(
+        manifest=manifest,
+        counts=summary["status"].value_counts().to_dict(),
+        answer=answer,
+        warnings=flags.explain(summary),
+        chart={
+            chart.__name__: charts.draw(chart, summary)
+            for chart in (charts.breakdown, charts.scaling_curves, charts.batch_curves, charts.frontier)
+        },
+        predictions=_predictions(summary),
+        effects=tables.axis_effects(summary),
+        ranking=ranking,
+        failures=tables.failures(summary),
+        environment={name: ", ".join(map(str, values)) for name, values in seen.items() if values},
+    )
+
+
+def _predictions(summary: pd.DataFrame) -> pd.DataFrame:
+    """For the fastest series of each kind that has at least two GPU counts. CPU ranks predict nothing about GPUs."""
+    rows = []
+    long = scaling(summary[summary["device"] == "cuda"])
+    long = long[long["gpus"] > long["baseline_gpus"]].merge(
+        long[["scaling", "series"]].assign(at=long.index), on=["scaling", "series"]
+    )
+    for kind, members in long.groupby("scaling"):
+        name = members.loc[members["samples_per_s"].idxmax(), "series"]
+        series = summary.loc[members.loc[members["series"] == name, "at"].unique()].drop_duplicates("gpus")
+        for row in predict(series, [2 * series["gpus"].max(), 4 * series["gpus"].max()]).itertuples():
+            ends = f"{digits.number(row.samples_per_s_low, 2)} to {digits.number(row.samples_per_s_high, 2)}"
+            rows.append((f"{kind}: {name}", str(row.gpus), digits.number(row.samples_per_s, 2), ends))
+    return pd.DataFrame(rows, columns=["series", "gpus", "predicted samples/s", "likely range"])

@@ -1,0 +1,1 @@
+"""How a job scales over GPUs: measured, and predicted."""

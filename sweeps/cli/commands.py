@@ -1,0 +1,169 @@
+"""The command line. Heavy imports wait until the input has been checked."""
+
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from scalesweep.sweeps.cli import terminal
+from scalesweep.sweeps.config import grid, spec
+from scalesweep.vocabulary.axes import PARAM, spell
+from scalesweep.vocabulary.errors import InputError, SweepError, redact
+
+app = typer.Typer(
+    help="Find the fastest settings for a PyTorch training job, how it scales, and what holds it back.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Target = Annotated[
+    list[str],
+    typer.Argument(metavar="SWEEP", help=f"A sweep file, a study ({', '.join(spec.studies())}), or -- COMMAND."),
+]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as 'grid.gpus=[1,2]'.")]
+Results = Annotated[str, typer.Argument(metavar="DIR", help="A sweep's results.")]
+_PLANNED_ROWS = 200
+
+
+def _load(words: list[str], assignments: list[str] | None) -> spec.Sweep:
+    overrides = spec.parse_overrides(assignments or [])
+    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    files = words[: len(words) - len(command)]
+    if len(files) > 1:
+        raise InputError(f"Give one sweep, not {len(files)}. A command goes after --, as in: -- python train.py")
+    if files:
+        return spec.load(files[0], overrides | ({"command": command} if command else {}))
+    name = next((Path(word).stem for word in command if word.endswith(".py")), Path(command[0]).name)
+    return spec.load({"name": name, "command": command}, overrides)
+
+
+@app.command()
+def run(
+    sweep: Target,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A folder or s3:// URI. Default: results/NAME.")
+    ] = None,
+    assignments: Set = None,
+    device: Annotated[str, typer.Option(metavar="auto|cuda|cpu")] = "auto",
+    address: Annotated[str | None, typer.Option(metavar="RAY", help="A running cluster: auto or HOST:PORT.")] = None,
+    mlflow: Annotated[
+        str | None, typer.Option(metavar="URI", help="Default: $MLFLOW_TRACKING_URI, or mlflow.db.")
+    ] = None,
+) -> None:
+    """Run what is missing of a sweep, and print the answer."""
+    loaded = _load(sweep, assignments)
+    from scalesweep.sweeps.runner import execute
+
+    if "working_dir_files" in Path.cwd().parts:  # a Ray job's folder is temporary, and results must outlast it
+        (home := Path.home() / "scalesweep").mkdir(exist_ok=True)
+        os.chdir(home)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        result = execute(loaded, out, device, address, mlflow)
+    except KeyboardInterrupt:
+        terminal.say("Interrupted. Finished trials are kept; the same command runs the rest.", error=True)
+        raise typer.Exit(130) from None
+    terminal.result(result)
+    raise typer.Exit(int(result.failed))
+
+
+@app.command()
+def plan(sweep: Target, assignments: Set = None) -> None:
+    """List the points and trials of a sweep. Starts nothing."""
+    loaded = _load(sweep, assignments)
+    points, names = loaded.points, grid.swept(loaded.points) or ["gpus", "batch_per_gpu"]
+    conflicts = [point.conflict() for point in points]
+    rows: list[list[Any]] = [
+        [*(redact(spell(point.settings[name])) for name in names), point.scaling, f"skipped: {why}" if why else ""]
+        for point, why in zip(points[:_PLANNED_ROWS], conflicts, strict=False)
+    ]
+    terminal.table([*(name.removeprefix(PARAM) for name in names), "scaling", ""], rows)
+    if len(points) > _PLANNED_ROWS:
+        terminal.say(f"... and {len(points) - _PLANNED_ROWS:,} more")
+    trials, measure = conflicts.count(None) * loaded.repeats, loaded.measure
+    least, most = (trials * (seconds + 3) / 60 for seconds in (measure.min_seconds, measure.max_seconds))
+    terminal.say(f"\n{loaded.name}: {len(points):,} points, {trials:,} trials ({loaded.repeats} repeats).")
+    terminal.say(
+        f"About {least:,.1f} to {most:,.1f} minutes on one node, allowing 3 s to start each trial, plus slow warm-ups. "
+        "Points that the cluster cannot hold will be skipped."
+    )
+    if loaded.search == "best":
+        terminal.say("That is for the full grid. `search: best` runs a part of it, and the larger the grid the less.")
+    if sought := sum(point.settings["batch_per_gpu"] == grid.MAX for point in points):
+        terminal.say(f"Finding {sought} largest batches adds up to about {15 * sought} short trials.")
+
+
+@app.command()
+def report(
+    folder: Results,
+    mlflow: Annotated[str | None, typer.Option(metavar="URI", help="Also fill this MLflow store.")] = None,
+) -> None:
+    """Print the answer and write report.html, from Parquet alone."""
+    from scalesweep.analysis.record.folder import Folder
+    from scalesweep.analysis.record.store import Store
+    from scalesweep.sweeps.tracking import lock
+    from scalesweep.sweeps.tracking import tracker as tracking
+    from scalesweep.sweeps.tracking.publish import publish
+
+    uri, place = mlflow and tracking.resolve(mlflow), Folder(folder)
+    Store.check(place)
+    with lock.hold(place), contextlib.ExitStack() as stack:
+        store, tracker = Store.open(place), None
+        if uri:
+            tracker = stack.enter_context(contextlib.closing(tracking.Tracker(uri)))
+            tracker.follow(place.uri)
+        terminal.result(publish(store, tracker))
+    raise typer.Exit(int(bool(tracker and tracker.error)))
+
+
+@app.command()
+def compare(
+    a: Results,
+    b: Results,
+    fail_below: Annotated[
+        float | None,
+        typer.Option(metavar="RATIO", min=0, help="Exit 1 if a point's second/first is surely below this."),
+    ] = None,
+) -> None:
+    """Set two sweeps side by side: two cards, hosts, torch versions or commits."""
+    from scalesweep.analysis import load
+    from scalesweep.analysis.report import tables
+    from scalesweep.analysis.stats import comparison
+
+    first, second = load(a), load(b)
+    compared = comparison.compare(first, second)
+    failing = compared[:0] if fail_below is None else comparison.failing(compared, fail_below)
+    terminal.say(redact(f"A: {a}\nB: {b}\n{comparison.conclusion(compared)}\n"))
+    terminal.frame(tables.matched(compared), _PLANNED_ROWS)
+    terminal.say()
+    if len(differences := comparison.differences(first, second)):
+        terminal.frame(differences)
+    else:
+        terminal.say("The recorded environments are the same.")
+    for settings in failing["settings"]:
+        terminal.say(f"Below {fail_below}: {settings}", error=True)
+    raise typer.Exit(int(len(failing) > 0))
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a study folder that runs at once. Overwrites nothing."""
+    from scalesweep.sweeps.cli.scaffold import scaffold
+
+    for path, written in scaffold(folder):
+        terminal.say(f"{'wrote' if written else 'kept '} {path}")
+    terminal.say(f"\nNext: scalesweep run {folder / 'sweep.yaml'}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="scalesweep")
+    except (InputError, SweepError) as error:
+        terminal.say(redact(f"error: {error}"), error=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

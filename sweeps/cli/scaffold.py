@@ -1,0 +1,62 @@
+"""`scalesweep init`: a study folder that runs at once, here or on a cluster."""
+
+import base64
+import hashlib
+import importlib.metadata
+import io
+import zipfile
+from pathlib import Path
+
+from scalesweep import analysis, sweeps, trainables, vocabulary
+from scalesweep.vocabulary.errors import InputError
+
+_FOLDERS = {
+    package.__name__: Path(str(package.__file__)).parent for package in (analysis, sweeps, trainables, vocabulary)
+}
+
+
+def scaffold(folder: Path) -> list[tuple[Path, bool]]:
+    """Each file, and whether it was written: one that exists is left alone."""
+    here, version = _FOLDERS[sweeps.__name__], importlib.metadata.version("scalesweep")
+    files = {
+        "sweep.yaml": (here / "template/sweep.yaml").read_bytes(),
+        "workload.py": (_FOLDERS[trainables.__name__] / "workloads/small_cnn.py").read_bytes(),
+        "cluster.yaml": (here / "template/cluster.yaml").read_bytes().replace(b"sweeps/submit.py", b"submit.py"),
+        "submit.py": (here / "submit.py").read_bytes(),
+        "example.py": (_FOLDERS[analysis.__name__] / "example.py").read_bytes(),
+        f".scalesweep/scalesweep-{version}-py3-none-any.whl": _wheel(version),
+    }
+    done = []
+    for name, content in files.items():
+        path = folder / name
+        try:
+            if new := not (path.exists() or path.is_symlink()):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}. Give another folder.") from None
+        done.append((path, new))
+    return done
+
+
+def _wheel(version: str) -> bytes:
+    """This installation, packed, so that the cluster's machines get exactly it and need no index to find it."""
+    files = {
+        f"{package.replace('.', '/')}/{path.relative_to(folder)}": path.read_bytes()
+        for package, folder in _FOLDERS.items()
+        for path in sorted(folder.rglob("*"))
+        if path.suffix in (".py", ".yaml", ".j2")
+    }
+    info = f"scalesweep-{version}.dist-info"
+    installed = next(each for each in importlib.metadata.distributions(name="scalesweep") if each.read_text("METADATA"))
+    files |= {f"{info}/{name}": str(installed.read_text(name)).encode() for name in ("METADATA", "entry_points.txt")}
+    files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: scalesweep\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    record = [
+        f"{name},sha256={base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip('=')},{len(content)}"
+        for name, content in files.items()
+    ]
+    files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,"]).encode()
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as wheel:
+        for name, content in files.items():
+            wheel.writestr(name, content)
+    return packed.getvalue()

@@ -1,0 +1,72 @@
+"""Results on standard output. The answer comes first."""
+
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from scalesweep.sweeps.tracking.publish import Result
+
+_ROWS, _FAILURES = 20, 10
+
+
+def plain(text: str) -> Text:
+    """Users' text is neither markup nor terminal codes, and may hold letters that the locale lacks."""
+    if not (encoding := sys.stdout.encoding or "utf-8").lower().startswith("utf"):
+        text = text.replace("±", "+/-").encode(encoding, "backslashreplace").decode(encoding)
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", text))
+
+
+def say(text: str = "", error: bool = False) -> None:
+    Console(stderr=error, soft_wrap=True).print(plain(text))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    grid = Table(box=None, pad_edge=False, padding=(0, 1))
+    for heading in headings:
+        grid.add_column(plain(heading), overflow="fold")
+    for row in rows:
+        grid.add_row(*map(plain, row))
+    # A figure cut to fit would be a wrong one, so lines are as long as they need to be.
+    with (console := Console(width=10_000)).capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def frame(text: "pd.DataFrame", limit: int | None = None) -> None:
+    table(list(text.columns), text.head(limit).to_numpy().tolist() if limit else text.to_numpy().tolist())
+    if limit and len(text) > limit:
+        say(f"... and {len(text) - limit} more")
+
+
+def result(found: "Result") -> None:
+    from scalesweep.analysis.diagnosis import flags
+    from scalesweep.analysis.report import tables
+
+    width = max(map(len, found.answer))
+    say()
+    for heading, sentence in found.answer.items():
+        say(f"{heading:{width}}  {sentence}")
+    if len(ranking := tables.ranking(found.summary)):
+        say()
+        frame(ranking, _ROWS)
+    failures = tables.failures(found.summary)
+    notes = [f"{status}: {points}: {reason}" for status, points, reason in failures.head(_FAILURES).to_numpy()]
+    notes += [f"... and {len(failures) - _FAILURES} more reasons"] * (len(failures) > _FAILURES)
+    if notes := notes + flags.explain(found.summary):
+        say("\n" + "\n".join(notes))
+    folder = str(found.store.folder)
+    say(f"\nResults: {folder} (report.html, summary.parquet, trials.parquet, steps.parquet)")
+    if found.tracker and found.tracker.error:
+        say(f"MLflow at {found.tracker.uri} is incomplete: {found.tracker.error}", error=True)
+        say(f"Nothing is lost. Fill it later with: scalesweep report {shlex.quote(folder)} --mlflow URI", error=True)
+    elif found.tracker:
+        say(f"MLflow:  {found.tracker.uri}")

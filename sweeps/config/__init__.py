@@ -1,0 +1,1 @@
+"""The sweep file, checked and expanded to points."""

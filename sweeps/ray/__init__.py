@@ -1,0 +1,1 @@
+"""Runs the planners' trials on Ray Tune."""

@@ -1,0 +1,159 @@
+"""Ray itself: starting or joining it, and asking what nodes it has or may add."""
+
+import contextlib
+import importlib.metadata
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from scalesweep.sweeps.ray import autoscaler
+from scalesweep.sweeps.ray.placement import Shape
+from scalesweep.trainables.job import Invalid
+from scalesweep.trainables.process import cards, host
+from scalesweep.vocabulary.errors import InputError, SweepError, redact
+
+_JOIN_SECONDS = 900
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AIR_NEW_OUTPUT": "0"}
+_EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # serve on loopback only
+    "RAY_worker_niceness": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
+@contextlib.contextmanager
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets those that the user has not, for the length of the block."""
+    added = {name: value for name, value in values.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextlib.contextmanager
+def connect(address: str | None, device: str) -> Iterator["Cluster"]:
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    with variables(_QUIET | (_EMBEDDED if address == "local" else {})):
+        import ray
+
+        if ray.is_initialized():  # the caller's own
+            yield Cluster(embedded=False)
+            return
+        options: dict[str, Any] = {}
+        if address == "local":
+            try:
+                gpus = 0 if device == "cpu" else cards.count()
+            except Invalid as error:
+                raise SweepError(str(error)) from None
+            options = {"num_cpus": host.cores(), "num_gpus": gpus, "object_store_memory": 2**28}
+            options["include_dashboard"] = False
+        else:
+            _knock(address)
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            try:
+                ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
+            except (ConnectionError, ValueError) as error:
+                raise InputError(redact(f"Ray at '{address}' cannot be used: {error}")) from None
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)
+            yield Cluster(embedded=address == "local")
+        finally:
+            ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray would retry a wrong address for minutes."""
+    if address == "auto":
+        return
+    name, _, port = address.rpartition(":")
+    if "://" in address or not port.isdigit():
+        raise InputError(
+            redact(f"--address {address}: give 'auto' or the head's HOST:PORT. From outside, use `ray job submit`.")
+        )
+    try:
+        socket.create_connection((name.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(redact(f"--address {address}: nothing answers ({error}). Is Ray running there?")) from None
+
+
+class Cluster:
+    def __init__(self, embedded: bool) -> None:
+        import ray
+
+        self.embedded = embedded
+        self.live: dict[str, Shape] = {}  # by node id
+        self._addresses: dict[str, set[str]] = {}
+        session = ray.get_runtime_context().get_session_name()
+        self._file, self._launched = ({}, 0.0) if embedded else autoscaler.cluster_file(session)
+
+    def shapes(self) -> Counter[Shape]:
+        """Looks at the cluster again. Counts the nodes that an autoscaler may add."""
+        import ray
+
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        self.live = {node["NodeID"]: Shape.of(node["Resources"]) for node in nodes}
+        if not self.embedded:
+            self._check_versions([node for node in nodes if node["NodeID"] not in self._addresses])
+        counts = Counter(self.live.values())
+        for shape, most in autoscaler.most_nodes(self._file).items():
+            # Until a node is up, its type may not be known by card.
+            same = [live for live in counts if (live.gpus, live.cpus) == (shape.gpus, shape.cpus)]
+            shape = same[0] if same and not shape.accelerator else shape
+            counts[shape] = max(counts[shape], most)
+        return counts
+
+    def absent(self) -> list[str]:
+        """The machines in the cluster file that have not joined."""
+        return autoscaler.absent(self._file, {name for node in self.live for name in self._addresses.get(node, ())})
+
+    def joining_seconds(self) -> float:
+        """How much longer an absent machine may only be slow: `ray up` returns before the workers are installed."""
+        return max(0, self._launched + _JOIN_SECONDS - time.time()) if self.absent() else 0
+
+    def may_gain_gpus(self) -> bool:
+        """KubeRay does not tell a driver which workers its autoscaler could add."""
+        return bool(self.absent()) or (not self.embedded and "RAY_CLUSTER_NAME" in os.environ)
+
+    def _check_versions(self, nodes: list[dict[str, Any]]) -> None:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        def version() -> str:  # nested, so that it travels by value to nodes that lack this package
+            try:
+                return importlib.metadata.version("scalesweep")
+            except importlib.metadata.PackageNotFoundError:
+                return "none"
+
+        ask = ray.remote(num_cpus=0)(version)
+        answers = [
+            ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote()
+            for node in nodes
+        ]
+        for node, answer in zip(nodes, answers, strict=True):
+            self._addresses[node["NodeID"]] = {node["NodeManagerAddress"], node["NodeManagerHostname"]}
+            with contextlib.suppress(ray.exceptions.RayError):  # a node that is dying will get no trial
+                if (theirs := ray.get(answer, timeout=120)) != version():
+                    raise SweepError(
+                        f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) has scalesweep version "
+                        f"{theirs}, and this machine has {version()}. Install the same version on every node."
+                    )
+
+    def selector(self, shape: Shape) -> dict[str, str]:
+        """Keeps a reservation for a whole small node off a larger one, where it would leave room for a neighbour."""
+        larger = [
+            node
+            for node, other in self.live.items()
+            if other != shape and other.gpus >= shape.gpus and other.cpus >= shape.cpus
+        ]
+        return {"ray.io/node-id": f"!in({','.join(sorted(larger))})"} if larger else {}

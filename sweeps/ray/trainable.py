@@ -1,0 +1,123 @@
+"""The Tune trainable. Its actor is reused and keeps a warm parent on each of its nodes; the ranks are always fresh."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from scalesweep.sweeps.ray.shipping import Code
+from scalesweep.trainables.job import Invalid, Job, NodeResult, Seat
+from scalesweep.trainables.process import host
+from scalesweep.trainables.process.node import Node
+from scalesweep.trainables.process.trial import Outcome, run_trial
+
+
+@dataclass(frozen=True)
+class Order:
+    """A Tune trial's whole configuration."""
+
+    job: Job
+    bundles: list[dict[str, float]]
+    selectors: list[dict[str, str]]
+
+
+class Member(Node):
+    """A node of the trial's placement group."""
+
+    def __init__(self, code: Code, threads: str | None) -> None:
+        super().__init__(threads)
+        self._scratch = Path(tempfile.gettempdir(), f"scalesweep-code-{ray.get_runtime_context().get_worker_id()}")
+        self._folder = code.place(self._scratch)
+
+    def seat(self) -> Seat:
+        address = ray.util.get_node_ip_address()
+        return Seat(cards=tuple(map(str, ray.get_gpu_ids())), address=address, master=address, port=host.free_port())
+
+    def start(self, job: Job, seat: Seat) -> None:
+        super().start(replace(job, folder=str(self._folder)), seat)
+
+    def close(self) -> None:
+        super().close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+class _Remote:
+    """A Member on another node."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def seat(self) -> Any:
+        return ray.get(self._actor.seat.remote())
+
+    def wait_until_ready(self) -> None:
+        ray.get(self._actor.wait_until_ready.remote())
+
+    def start(self, job: Job, seat: Seat) -> None:
+        ray.get(self._actor.start.remote(job, seat))
+
+    def poll(self, seconds: float) -> Any:
+        return ray.get(self._actor.poll.remote(seconds))
+
+    def stop(self) -> NodeResult:
+        result: Any = ray.get(self._actor.stop.remote())
+        return result
+
+    def close(self) -> None:
+        self._actor.close.remote()
+
+
+class Trial(tune.Trainable):
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        order: Order | None = config.get("order")
+        if order is None:
+            return None
+        labels = {"bundle_label_selector": order.selectors} if any(order.selectors) else {}
+        return tune.PlacementGroupFactory(order.bundles, "STRICT_SPREAD", **labels)
+
+    def setup(self, config: dict[str, Any], code: Code, threads: str | None) -> None:  # type: ignore[override]
+        group = ray.util.get_current_placement_group()
+        assert group
+        others = [
+            ray.remote(Member)
+            .options(
+                num_cpus=bundle.get("CPU", 0),
+                num_gpus=bundle.get("GPU", 0),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+            )
+            .remote(code, threads)
+            for index, bundle in enumerate(config["order"].bundles)
+            if index
+        ]
+        self._members: list[Member | _Remote] = [Member(code, threads), *map(_Remote, others)]
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        return True
+
+    def step(self) -> dict[str, Any]:
+        job: Job = self.config["order"].job
+        try:
+            for member in self._members:
+                member.wait_until_ready()
+        except Invalid as error:
+            return {"done": True, "outcome": Outcome(error.status, str(getattr(error, "cause", error)))}
+        seats = [member.seat() for member in self._members]
+        count, first = len(seats), seats[0]
+        if count == 1:
+            seats = [first := replace(first, address="127.0.0.1", master="127.0.0.1")]
+        share = job.settings["gpus"] // count
+        seats = [
+            replace(seat, node=index, nodes=count, cards=seat.cards[:share], master=first.master, port=first.port)
+            for index, seat in enumerate(seats)
+        ]
+        return {"done": True, "outcome": run_trial(job, self._members, seats)}
+
+    def cleanup(self) -> None:
+        for member in self._members:
+            member.close()

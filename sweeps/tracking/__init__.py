@@ -1,0 +1,1 @@
+"""Keeps a running sweep's results: Parquet first, then MLflow."""

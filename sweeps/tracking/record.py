@@ -1,0 +1,197 @@
+"""Writes a running sweep's trials, and refuses to mix them with another sweep's."""
+
+import contextlib
+import importlib.metadata
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import pyarrow as pa
+
+from scalesweep.analysis.diagnosis.flags import FIT, SLOWER, has
+from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, STEPS_SCHEMA, TRIAL, Row
+from scalesweep.analysis.record.store import SUMMARY, TRIALS, Manifest, Store
+from scalesweep.sweeps.config import grid
+from scalesweep.sweeps.config.spec import Sweep
+from scalesweep.sweeps.planners.schedule import Task
+from scalesweep.sweeps.ray import shipping
+from scalesweep.sweeps.ray.placement import Placement
+from scalesweep.trainables.process.trial import Outcome
+from scalesweep.vocabulary.axes import AXES, PARAM
+from scalesweep.vocabulary.errors import InputError, SweepError, redact
+
+_SETTLED = ("ok", "oom")  # running again retries every other status
+_TOO_LARGE = re.compile("than one batch|32.?bit|INT_MAX|before its rate could be|without an optimizer step", re.I)
+_COLUMNS = {*FIGURES, *TRIAL, *PROBES, *ENVIRONMENT}
+
+
+@contextlib.contextmanager
+def writing(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SweepError(
+            redact(f"{folder} cannot be written: {error}. Finished trials are kept. Make room or restore access, ")
+            + "then run the same command again."
+        ) from None
+
+
+class Record:
+    def __init__(self, sweep: Sweep, folder: Folder) -> None:
+        self._sweep = sweep
+        self._common = {
+            "scalesweep": importlib.metadata.version("scalesweep"),
+            "commit": shipping.commit(sweep.target.folder),
+        }
+        self._stamps = self._source_stamps()
+        self._next_refresh = 0.0
+        self.begun = False
+        self.asked = {point.id for point in sweep.points}  # the folder may hold other points, of an earlier grid
+        if folder.has(TRIALS):
+            self.store = Store.open(folder)
+        elif folder.has(SUMMARY) or folder.names("parts"):
+            raise InputError(f"{folder} holds results but no {TRIALS}. Restore that file, or give another --out.")
+        else:
+            self.store = Store(folder, Manifest(sweep.name, uuid.uuid4().hex))
+        measure = {
+            f"measure.{key}": float(value) for key, value in asdict(sweep.measure).items() if key != "timeout_seconds"
+        }
+        self._identity: dict[str, Any] = {}
+        self.require({"name": sweep.name, "workload": sweep.target.fingerprint(), "pack": sweep.pack} | measure)
+
+    def require(self, identity: dict[str, Any]) -> None:
+        """Refuses a folder whose figures were measured otherwise."""
+        self._identity |= identity
+        stored = self.store.manifest.identity
+        for key, value in identity.items():
+            if stored.get(key, value) != value and self.settled():
+                change = (
+                    "code or command has changed" if key == "workload" else f"was {stored[key]}, and is now {value}"
+                )
+                raise InputError(
+                    f"{self.store.folder} holds trials that cannot be mixed with these: the {key} {change}. "
+                    "Give another --out, and set the two side by side with `scalesweep compare`."
+                )
+
+    def settled(self) -> dict[str, Row]:
+        """The trials that need not run again."""
+        return {
+            name: row
+            for name, row in self.store.rows.items()
+            if row["status"] in _SETTLED or row["samples_per_s"] or row["replay_host_ms"] or has(row, FIT)
+        }
+
+    def begin(self) -> None:
+        sweep, store = self._sweep, self.store
+        if store.manifest.identity and store.manifest.identity != self._identity and not self.settled():
+            store.rows.clear()  # only failures, of something that has been changed since
+            store.manifest = replace(store.manifest, sweep_id=uuid.uuid4().hex)
+        store.manifest = replace(
+            store.manifest,
+            name=sweep.name,
+            workload=redact(sweep.target.text),
+            identity=self._identity,
+            swept=grid.shown(sweep.points),
+            price_per_gpu_hour=sweep.price_per_gpu_hour,
+            objective=sweep.objective,
+        )
+        self.name_first(sweep.points[0])
+        scaling = {point.id: point.scaling for point in sweep.points}
+        for row in store.rows.values():
+            if scaling.get(row["point"], row["scaling"]) != row["scaling"]:
+                row["scaling"] = "both"
+        with writing(store.folder):
+            store.merge()
+        self.begun = True
+
+    def name_first(self, point: grid.Point) -> None:
+        """The point that the gain is measured from."""
+        self.store.manifest = replace(self.store.manifest, first_point=point.id)
+
+    def add(self, task: Task, outcome: Outcome, placement: Placement | None) -> Row:
+        self._check_sources()
+        self.asked.add(task.point.id)
+        row = self._row(task, outcome, placement)
+        store, earlier = self.store, self.store.rows.get(task.name)
+        if earlier and not placement and all(earlier[key] == row[key] for key in ("status", "error")):
+            return earlier
+        with writing(store.folder):
+            if placement:
+                store.add(row, _steps(row, outcome))
+            else:  # nothing ran, so nothing is lost if this row is
+                store.rows[task.name] = row
+            if outcome.log:
+                store.folder.write(f"logs/{task.name}.log", redact(outcome.log).encode())
+            if placement and (began := time.monotonic()) > self._next_refresh:
+                store.write_trials()  # for those who look in while it runs, at a fiftieth of the time at most
+                self._next_refresh = began + 50 * (time.monotonic() - began)
+        return row
+
+    def _row(self, task: Task, outcome: Outcome, placement: Placement | None) -> Row:
+        point, figures = task.point, outcome.figures
+        row: Row = dict.fromkeys(_COLUMNS) | {"started_at_s": time.time()} | self._common
+        row |= {name: value for name, value in figures.items() if name in _COLUMNS}
+        row |= {name: _redacted(value) if name.startswith(PARAM) else value for name, value in point.settings.items()}
+        if row["batch_per_gpu"] == grid.MAX:  # it was never tried
+            row["batch_per_gpu"] = None
+        status, error = _verdict(task, outcome)
+        flags = outcome.flags + ["packed"] * (self._sweep.pack and outcome.status == "ok")
+        flags += [task.role] if task.role and status in ("ok", "pruned") else []
+        if point.scripted:
+            row |= {name: figures[name] for name in AXES if figures.get(name) is not None}
+        if placement:
+            row |= {"nodes": len(placement.shapes), "accelerator": placement.shapes[0].accelerator or None}
+        return row | {
+            "sweep": self._sweep.name,
+            "point": point.id,
+            "trial": task.name,
+            "repeat": task.repeat,
+            "scaling": point.scaling,
+            "status": status,
+            "error": error and redact(error)[:4000],
+            "device": self._identity["device"],
+            "flags": ",".join(flags),
+        }
+
+    def _source_stamps(self) -> list[int]:
+        return [path.stat().st_mtime_ns if path.exists() else 0 for path in self._sweep.target.sources]
+
+    def _check_sources(self) -> None:
+        stamps, self._stamps = self._stamps, self._source_stamps()
+        if stamps != self._stamps and self._sweep.target.fingerprint() != self._identity["workload"]:
+            raise SweepError(
+                "The workload's code changed during the sweep. Undo that and run again, or use a new --out."
+            )
+
+
+def _verdict(task: Task, outcome: Outcome) -> tuple[str, str | None]:
+    if "cut_short" in outcome.flags:
+        return "pruned", SLOWER
+    if task.role == FIT and outcome.status == "ok":
+        return "pruned", "It trains, and was tried only on the way to the largest batch."
+    too_large = outcome.status == "failed" and _TOO_LARGE.search(outcome.error or "")
+    if task.role == FIT and too_large and task.point.settings["batch_per_gpu"] > 1:
+        return "pruned", outcome.error
+    return outcome.status, outcome.error
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_redacted(each) for each in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def _steps(row: Row, outcome: Outcome) -> pa.Table:
+    tables = []
+    for rank, columns in outcome.steps.items():
+        names = {"trial": row["trial"], "point": row["point"], "repeat": row["repeat"], "rank": rank}
+        tables.append(
+            pa.table(columns | {key: [value] * len(columns["step"]) for key, value in names.items()}, STEPS_SCHEMA)
+        )
+    return pa.concat_tables(tables) if tables else STEPS_SCHEMA.empty_table()

@@ -1,0 +1,105 @@
+"""The driver's end of MLflow. It imports none of it, and waits for it only when the sweep is over."""
+
+import contextlib
+import json
+import os
+import queue
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from scalesweep.vocabulary.errors import InputError, redact
+
+_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "file", "databricks", "azureml", "arn")
+_SILENCE_SECONDS = 60
+_SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def resolve(uri: str | None) -> str:
+    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or "mlflow.db"
+    if "://" not in uri and uri.endswith((".db", ".sqlite")):
+        return f"sqlite:///{quote(str(Path(uri).expanduser().absolute()), safe='/ ')}"
+    if re.split("[:+]", uri)[0] not in _SCHEMES:
+        raise InputError(redact(f"MLflow cannot use '{uri}'. Give http://HOST:PORT, a database URI, or a file.db."))
+    return uri
+
+
+class Tracker:
+    def __init__(self, uri: str) -> None:
+        self.uri = redact(uri)
+        self.run_ids: dict[str, str] = {}
+        self.error: str | None = None
+        self._replies: queue.Queue[dict[str, Any]] = queue.Queue()
+        self._requests: queue.Queue[dict[str, Any] | None] = queue.Queue()
+        ours, theirs = os.pipe()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "scalesweep.sweeps.tracking.mirror", str(theirs)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs],
+            env=_SETTINGS | dict(os.environ) | {"MLFLOW_TRACKING_URI": uri},
+            start_new_session=True,  # it outlives a Ctrl-C or a kill, just long enough to close its runs
+        )
+        os.close(theirs)
+        threading.Thread(target=self._read, args=[ours], daemon=True).start()
+        threading.Thread(target=self._write, daemon=True).start()
+
+    def _read(self, descriptor: int) -> None:
+        with os.fdopen(descriptor) as replies:
+            for reply in map(json.loads, replies):
+                if "trial" in reply:
+                    self.run_ids[reply["trial"]] = reply["run"]
+                self._replies.put(reply)
+        self._replies.put({"error": "its client stopped", "done": None})
+
+    def _write(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
+            while request := self._requests.get():
+                pipe.write(json.dumps(request).encode() + b"\n")
+                pipe.flush()
+
+    def follow(self, folder: str) -> None:
+        self._requests.put({"do": "follow", "folder": folder})
+
+    def yield_cores(self) -> None:
+        """From here on it runs only on cores that a trial leaves idle."""
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(self._process.pid, os.SCHED_IDLE, os.sched_param(0))
+
+    def log(self, trial: str) -> None:
+        self._requests.put({"do": "trial", "part": f"parts/{trial}.parquet"})
+
+    def flush(self) -> None:
+        self._ask({"do": "flush"})
+
+    def conclude(self, status: str, answer: dict[str, str], metrics: dict[str, float]) -> None:
+        if not self.error:
+            self._ask({"do": "conclude", "with": {"status": status, "answer": answer, "metrics": metrics}})
+
+    def _ask(self, request: dict[str, Any]) -> None:
+        self._requests.put(request)
+        try:
+            while (reply := self._replies.get(timeout=_SILENCE_SECONDS)).get("done", "") not in (request["do"], None):
+                pass
+            self.error = reply.get("error")
+        except queue.Empty:
+            self.error = f"no answer in {_SILENCE_SECONDS} s"
+
+    def close(self) -> None:
+        """Never kills a client that is at work: a database stopped while its tables are being made stays broken."""
+        self._requests.put(None)
+        if self.error:
+            self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SILENCE_SECONDS)

@@ -1,0 +1,1 @@
+"""Starts a trial's processes, watches them from outside, and ends them."""

@@ -1,0 +1,53 @@
+"""The warm parent: imports torch once, never starts CUDA, and forks each trial's ranks.
+
+Run as a program by `node.Node`, with the descriptor of their connection as its argument.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+_PRELOAD = ("torch._dynamo", "torchvision", "torch.distributed.fsdp")
+_POLL_SECONDS = 0.02
+
+
+def serve(connection: Connection) -> None:
+    from scalesweep.trainables.process.launch import PR_SET_CHILD_SUBREAPER, prctl
+    from scalesweep.trainables.process.supervisor import Supervisor
+
+    for name in _PRELOAD:
+        with contextlib.suppress(Exception):  # a workload that needs a broken package will say so itself
+            importlib.import_module(name)
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+    gc.freeze()  # or each fork's first full collection would copy, and walk, all of torch
+    gc.enable()
+    connection.send("ready")
+    while True:
+        supervisor = Supervisor(*connection.recv())
+        try:
+            state = None
+            while not connection.poll(_POLL_SECONDS):
+                if not state and (state := supervisor.poll()):
+                    connection.send(state)
+            connection.recv()
+        finally:
+            result = supervisor.stop()
+        connection.send(result)
+
+
+if __name__ == "__main__":
+    # Ray kills an actor's children outright. As an orphan, this process sees the connection close and cleans up.
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with contextlib.suppress(PermissionError):
+        os.setpriority(os.PRIO_PROCESS, 0, 0)  # Ray's workers run at nice 15
+    gc.disable()
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])))
+    os._exit(0)

@@ -1,0 +1,142 @@
+"""Watches one node's ranks from outside, and leaves no process behind."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from scalesweep.trainables.job import Job, NodeResult, Report, Seat
+from scalesweep.trainables.process import host
+from scalesweep.trainables.process.cards import CardWatch
+from scalesweep.trainables.process.launch import launch
+from scalesweep.trainables.runtime import is_out_of_memory
+from scalesweep.trainables.script import start
+
+_LOG_BYTES = 2**18
+_LOW_MEMORY = 0.07  # Ray starts killing its own workers at 0.05
+
+
+class Supervisor:
+    def __init__(self, job: Job, seat: Seat) -> None:
+        self._job, self._seat = job, seat
+        self._mailbox = Path(tempfile.mkdtemp(prefix="scalesweep-"))
+        self._cards = CardWatch(seat.cards)
+        self._free_memory, self._oom_kills = host.memory()[0], host.oom_kills()
+        self._deadline = time.monotonic() + job.measure.timeout_seconds
+        self._next_look = 0.0
+        self._reports: dict[str, Report] = {}
+        self._versions: dict[str, tuple[int, int]] = {}
+        self._faults: list[Report] = []
+        self._ranks = launch(job, seat, str(self._mailbox))
+        self._first_rank = min(self._ranks.values())
+
+    def poll(self) -> str | None:
+        """'done', 'broken', or None while the ranks are at work."""
+        ended = [(pid, os.waitpid(pid, os.WNOHANG)) for pid in self._ranks]
+        self._read_reports()  # after waitpid, so that a rank's last word is not missed
+        reports = list(self._reports.values())
+        finished = [report for report in reports if report.status == "ok" and report.final]
+        expected = self._job.settings["gpus"] // self._seat.nodes
+        if sum(report.gpus for report in finished) >= expected:
+            return "done"
+        for pid, (reaped, status) in ended:
+            if reaped:
+                self._note_exit(self._ranks.pop(pid), os.waitstatus_to_exitcode(status), finished)
+        if self._faults or any(report.status not in ("ok", "running") for report in reports):
+            return "broken"
+        if not self._ranks:
+            return "done"
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + 0.1
+            self._cards.sample()
+            self._check_limits()
+        return "broken" if self._faults else None
+
+    def _read_reports(self) -> None:
+        for entry in os.scandir(self._mailbox):
+            if entry.name.endswith(".report"):
+                version = entry.inode(), entry.stat().st_size
+                if self._versions.get(entry.name) != version:
+                    self._versions[entry.name] = version
+                    self._reports[entry.name] = Report(**json.loads(Path(entry).read_text()))
+
+    def _note_exit(self, rank: int, code: int, finished: list[Report]) -> None:
+        if code == 0 and any(report.rank == rank for report in finished):
+            return
+        last = "\n".join(self._log(rank).strip().splitlines()[-12:])[-1500:]
+        starved = host.oom_kills() > self._oom_kills and code == -signal.SIGKILL
+        if self._job.command and start.lacks_rank_variables(self._job, last):
+            self._faults.append(Report(rank, "relaunch", start.RANKED))
+            return
+        if code < 0:
+            what = f"Rank {rank} was killed by {signal.Signals(-code).name}" + " for lack of host memory" * starved
+        elif code:
+            what = f"Rank {rank} exited with status {code}"
+        else:
+            stepped = "before its rate could be measured; give it more epochs or steps"
+            what = f"Rank {rank} ended {stepped if self._reports else 'without an optimizer step'}"
+        oom = starved or (code > 0 and is_out_of_memory(last))
+        # Peers fail because of a killed rank, so it counts as the first to go.
+        when = 0 if code < 0 else time.time()
+        message = f"{what}." + (f" Its last output:\n{last}" if last else "")
+        self._faults.append(Report(rank, "oom" if oom else "failed", message, time=when))
+
+    def _check_limits(self) -> None:
+        free, total = host.memory()
+        if free < _LOW_MEMORY * total and self._free_memory - free > _LOW_MEMORY * total:
+            message = f"The trial was stopped with {free / 2**30:.1f} GiB of host memory left. Use fewer workers."
+            self._faults.append(Report(self._first_rank, "oom", message))
+        elif time.monotonic() > self._deadline:
+            output = "\n".join(self._log(self._first_rank).strip().splitlines()[-8:])[-1000:]
+            what = "No optimizer step" if self._job.command and not self._reports else "No result"
+            message = f"{what} within {self._job.measure.timeout_seconds:g} s. {self._whereabouts()}"
+            message += "Raise measure.timeout_seconds if it is only slow." + (output and f" Its last output:\n{output}")
+            self._faults.append(Report(self._first_rank, "timeout", message))
+
+    def _whereabouts(self) -> str:
+        """Has the ranks write their stacks to the log."""
+        if self._job.command:
+            return ""
+        for pid in self._ranks:
+            os.kill(pid, signal.SIGUSR1)
+        time.sleep(0.2)
+        frame = re.search(r'Current thread .*\n  File "(.*)", (line \d+ in .*)', self._log(self._first_rank))
+        return f"Rank {self._first_rank} was at {Path(frame[1]).name}, {frame[2]}. " if frame else ""
+
+    def _log(self, rank: int) -> str:
+        with contextlib.suppress(FileNotFoundError), (self._mailbox / f"{rank}.log").open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _LOG_BYTES))
+            return file.read().decode(errors="replace")
+        return ""
+
+    def stop(self) -> NodeResult:
+        self._read_reports()  # before the kill, which makes the last ranks to die report their peers' absence
+        _kill_descendants()
+        reports = [report for report in self._reports.values() if report.status != "running"]
+        measured = [report for report in reports if report.status == "ok"]
+        figures, flags = self._cards.result(measured[0].window if measured else (0, 0), len(self._seat.cards))
+        numbers = sorted(int(path.stem) for path in self._mailbox.glob("*.log"))
+        log = "".join(f"--- rank {number} ---\n{text}" for number in numbers if (text := self._log(number)))
+        shutil.rmtree(self._mailbox, ignore_errors=True)
+        if len(set(self._seat.cards)) < len(self._seat.cards):
+            flags.append("shared_card")
+        return NodeResult(reports + self._faults, log, host.describe() | figures, flags)
+
+
+def _kill_descendants() -> None:
+    """This process is a subreaper, so even daemons that a trial started remain its descendants."""
+    while family := psutil.Process().children(recursive=True):
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        time.sleep(0.005)

@@ -1,0 +1,1 @@
+"""When each step ended, and what rate follows."""

@@ -1,0 +1,1 @@
+"""The words that every other package shares: axes and errors. Only the standard library."""
