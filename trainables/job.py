@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from scalesweep.vocabulary.axes import AXES
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -17,24 +19,59 @@ class Measure:
     timeout_seconds: float = 600
 
 
+# The kinds of trial. A look and a fit only serve to choose, and their kind becomes a flag of their row.
+TIME, LOOK, FIT = "time", "search", "fit"
+
+# Ways to start a trial, each learnt from an attempt that needed it. See Relaunch.
+RANKED = "ranked"  # torchrun's variables, even on one GPU
+SPAWNS = "spawns"  # one process, which starts its own ranks
+ONE_PROCESS = "one_process"  # one process, which drives all the cards through DataParallel
+WRAPPED = "wrapped"  # a copy of a single-process script on each card, joined by DDP from outside
+FIND_UNUSED = "find_unused_parameters"
+TERMINAL = "terminal"
+
+
 @dataclass(frozen=True)
 class Job:
     """One trial, wherever it runs."""
 
-    settings: Mapping[str, Any]  # by axis; for a script, None leaves the script's own setting alone
+    settings: Mapping[str, Any]  # by axis; None leaves the training's own setting alone
     device: str
     folder: str  # the working directory
     workload: str | None = None  # file.py:function or package.module:function
     params: Mapping[str, Any] = field(default_factory=dict)
     command: tuple[str, ...] = ()
-    passed: tuple[str, ...] = ()  # the axes that reach the command through a placeholder
+    variables: Mapping[str, str | None] = field(default_factory=dict)  # the point's `env`; None unsets one
+    passed: tuple[str, ...] = ()  # the axes that the training is told of, and applies itself
     swept: tuple[str, ...] = ()  # the axes that differ between the sweep's points
     measure: Measure = Measure()
+    kind: str = TIME
     probe: bool = False
-    replays_only: bool = False  # the probes that a search needs; with loader workers, they come first
     give_up_below: float = 0  # samples/s; a trial clearly slower than this ends early
-    prune_below: float = 0  # samples/s; a search's trial that replays its batches slower than this is not measured
-    mode: str | None = None  # how to start the ranks, when the usual way turned out wrong; see Relaunch
+    prune_below: float = 0  # samples/s; a look that replays its batches slower than this is not measured
+    modes: tuple[str, ...] = ()
+    side_effects: bool = False
+    sweep_id: str = "alone"  # the trials of one sweep share their downloads
+
+    def asked(self, axis: str) -> Any:
+        """What must be in effect, or None. A workload's defaults leave what it sets up itself alone."""
+        value = self.settings[axis]
+        if value == "default" or (self.workload and value == AXES[axis].default and axis != "cudnn_benchmark"):
+            return None
+        return value
+
+    @property
+    def starts_alone(self) -> bool:
+        return SPAWNS in self.modes or ONE_PROCESS in self.modes or self.settings["strategy"] == "dp"
+
+    @property
+    def gets_rank_variables(self) -> bool:
+        """On one GPU a script gets them only if it needs them: many frameworks turn DDP on at the sight of them."""
+        if self.workload:
+            return True
+        if self.starts_alone or WRAPPED in self.modes:
+            return False
+        return RANKED in self.modes or self.settings["gpus"] > 1
 
 
 @dataclass(frozen=True)
@@ -49,6 +86,28 @@ class Seat:
     port: int = 0
 
 
+@dataclass(frozen=True)
+class Brief:
+    """All that a rank is told. A script's processes find it in their environment."""
+
+    job: Job
+    seat: Seat
+    rank: int
+    mailbox: str  # a folder that the node's supervisor reads
+    backups: str | None = None  # where to copy a file before the trial changes it, on a host without overlays
+
+    VARIABLE = "SCALESWEEP_TRIAL"
+
+    def export(self) -> None:
+        os.environ[self.VARIABLE] = json.dumps(asdict(self))
+
+    @classmethod
+    def inherited(cls) -> "Brief":
+        told = json.loads(os.environ[cls.VARIABLE])
+        job = Job(**told["job"] | {"measure": Measure(**told["job"]["measure"])})
+        return cls(**told | {"job": job, "seat": Seat(**told["seat"])})
+
+
 @dataclass
 class Report:
     """What one rank found, or why it found nothing."""
@@ -57,6 +116,9 @@ class Report:
     status: str = "ok"  # a trial's status; or "running", "relaunch", or "invalid" when no trial of the sweep can work
     error: str | None = None
     final: bool = True
+    diagnosed: bool = False  # the probes that split the step are done
+    mode: str | None = None  # what a relaunch needs
+    too_large: bool = False  # a smaller batch might have worked
     figures: dict[str, Any] = field(default_factory=dict)  # by result column
     flags: list[str] = field(default_factory=list)
     steps: dict[str, list[Any]] = field(default_factory=dict)
@@ -72,17 +134,34 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """What a trial took from its surroundings."""
+
+    files: frozenset[str] = frozenset()  # read, imported, or looked for
+    variables: frozenset[str] = frozenset()
+    written: frozenset[str] = frozenset()  # really written, and so no inputs
+
+    def __or__(self, other: "Inputs") -> "Inputs":
+        return Inputs(self.files | other.files, self.variables | other.variables, self.written | other.written)
+
+
+@dataclass(frozen=True)
 class NodeResult:
     reports: list[Report]
     log: str
     figures: dict[str, Any]
     flags: list[str]
+    inputs: Inputs
 
 
 class TrialError(Exception):
     """Ends a trial with a message for the user instead of a traceback."""
 
     status = "failed"
+
+
+class TooLarge(TrialError):
+    """The batch is larger than the data."""
 
 
 class Unsupported(TrialError):
@@ -94,6 +173,10 @@ class Invalid(TrialError):
 
 
 class Relaunch(TrialError):
-    """The ranks must be started another way. The message is the `Job.mode` to use."""
+    """The ranks must be started again, with one more of `Job.modes`."""
 
     status = "relaunch"
+
+    def __init__(self, mode: str) -> None:
+        super().__init__(f"The trial must be started in mode {mode}.")
+        self.mode = mode

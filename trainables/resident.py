@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from scalesweep.trainables import batches
-from scalesweep.trainables.process import host
+from scalesweep.trainables import limits
 
 _CHUNK = 32
 
@@ -65,7 +65,7 @@ class ResidentDataset:
             raise ValueError(
                 f"{len(dataset)} samples do not fill a batch of {batch_size} on rank {rank} of {world_size}."
             )
-        self._batch_size, self._batches = batch_size, len(dataset) // world_size // batch_size
+        self.batch_size, self._batches = batch_size, len(dataset) // world_size // batch_size
         self._device = torch.device("cpu" if pin_memory else device)
         self._in_place = pin_memory
         self._generator = torch.Generator(self._device).manual_seed(seed + rank)
@@ -89,7 +89,7 @@ class ResidentDataset:
             place, free = "the card", torch.cuda.mem_get_info(self._device)[0]
             free += torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
         else:
-            place, free = "the host", int(0.8 * host.memory()[0] / host.local_ranks())
+            place, free = "the host", int(0.8 * limits.memory()[0] / limits.local_ranks())
             if self._in_place and torch.cuda.is_available():
                 needed = 1 << (needed - 1).bit_length()  # the pinned allocator rounds up to a power of two
         if needed > free:
@@ -123,7 +123,7 @@ class ResidentDataset:
         return self._batches
 
     def __iter__(self) -> Iterator[Any]:
-        size = self._batch_size
+        size = self.batch_size
         if self._in_place:
             for number in torch.randperm(self._rows // size, generator=self._generator)[: len(self)].tolist():
                 rows = slice(number * size, (number + 1) * size)

@@ -1,4 +1,4 @@
-"""Ways for several GPUs to train one model, applied to it from outside."""
+"""Ways for several GPUs to train one model, for a workload's loop."""
 
 import contextlib
 from collections import Counter
@@ -12,9 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from scalesweep.trainables.job import Job
-
-FIND_UNUSED = "find_unused_parameters"
+from scalesweep.trainables.job import FIND_UNUSED, Job
 
 
 def distribute(model: nn.Module, job: Job, devices: list[torch.device]) -> nn.Module:
@@ -22,8 +20,6 @@ def distribute(model: nn.Module, job: Job, devices: list[torch.device]) -> nn.Mo
     strategy, device = job.settings["strategy"], devices[0]
     if job.settings["gpus"] == 1:
         return model.to(device)
-    if job.settings["sync_batchnorm"]:
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     if strategy == "dp":
         return nn.DataParallel(model.to(device), [each.index for each in devices])
     if strategy == "fsdp":
@@ -35,7 +31,7 @@ def distribute(model: nn.Module, job: Job, devices: list[torch.device]) -> nn.Mo
         fully_shard(model, mesh=mesh)
         return model
     ids = [device.index] if device.type == "cuda" else None
-    return DistributedDataParallel(model.to(device), ids, find_unused_parameters=job.mode == FIND_UNUSED)
+    return DistributedDataParallel(model.to(device), ids, find_unused_parameters=FIND_UNUSED in job.modes)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -60,15 +56,3 @@ def keep_gradients(model: Any) -> Iterator[None]:
         model.set_requires_gradient_sync(True)
     else:
         yield
-
-
-def isolate(model: Any) -> None:
-    """Ends the exchanges that `keep_gradients` leaves: batch statistics, and FSDP's gathering of weights."""
-    norms = [module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)]
-    if norms and dist.is_initialized():
-        alone, _ = dist.new_subgroups(group_size=1)
-        for norm in norms:
-            norm.process_group = alone
-    if isinstance(model, FSDPModule):
-        model.set_reshard_after_forward(False)
-        model.set_reshard_after_backward(False)

@@ -21,13 +21,39 @@ def _has_peers(settings: Settings) -> bool:
 
 @dataclass(frozen=True)
 class Axis:
+    """`trainables/levers/<name>.py` applies it, and sees whether it is in effect."""
+
     name: str
     kind: type
-    default: Any
+    default: Any  # a workload's; a script keeps its own value
     meaning: str
     choices: tuple[str, ...] = ()
     minimum: int = 1
     matters: Callable[[Settings], bool] = lambda settings: True
+    outside: bool = True  # whether it can reach a script without a placeholder
+    remedy: str = "Leave the axis out, or pass it in `command` with a placeholder"  # when it does not take effect
+    conflict: Callable[[Settings, str | None], str | None] = lambda settings, device: None  # asked only when it is on
+
+
+def _on_cpu(reason: str) -> Callable[[Settings, str | None], str | None]:
+    return lambda settings, device: reason if device == "cpu" else None
+
+
+def _strategy_conflict(settings: Settings, device: str | None) -> str | None:
+    if settings["strategy"] == "fsdp":
+        if settings["channels_last"]:
+            return "FSDP cannot shard channels-last weights. Use strategy: ddp."
+        if settings["cuda_graphs"]:
+            return "FSDP moves the weights, so CUDA graphs cannot capture it. Use strategy: ddp."
+    if settings["strategy"] == "dp":
+        clashes = [name for name in ("sync_batchnorm", "compile", "cuda_graphs") if settings[name]]
+        if (settings["nodes"] or 1) > 1:
+            clashes.insert(0, "nodes")
+        if clashes:
+            return f"DataParallel does not work with {clashes[0]}. Use strategy: ddp."
+        if device == "cpu":
+            return "DataParallel does not work on CPU ranks. Use strategy: ddp."
+    return None
 
 
 PRECISIONS = ("default", "fp32", "tf32", "fp16", "bf16")
@@ -42,16 +68,19 @@ AXES = {
         Axis("cudnn_benchmark", bool, False, "`torch.backends.cudnn.benchmark`"),
         Axis("workers", int, 0, "loader workers per process", minimum=0, matters=_has_loader),
         Axis("precision", str, "default", "arithmetic; `default` is PyTorch's: TF32 in convolutions only", PRECISIONS),
-        Axis("strategy", str, "ddp", "how GPUs share the work", ("ddp", "dp", "fsdp"), matters=_has_peers),
+        Axis("strategy", str, "ddp", "how GPUs share the work", ("ddp", "dp", "fsdp"), matters=_has_peers, conflict=_strategy_conflict),
         Axis("data", str, "loader", "where batches come from", ("loader", "pinned", "device")),
         Axis("pin_memory", bool, False, "the loader pins its batches", matters=_has_loader),
         Axis("persistent_workers", bool, False, "workers outlive an epoch", matters=_has_workers),
         Axis("prefetch_factor", int, 2, "batches each worker prepares ahead", matters=_has_workers),
         Axis("channels_last", bool, False, "channels-last weights and inputs, 2D and 3D"),
         Axis("compile", bool, False, "`torch.compile`"),
-        Axis("sync_batchnorm", bool, False, "batch statistics over all GPUs", matters=_has_peers),
-        Axis("read_loss", bool, False, "a `loss.item()` every step"),
-        Axis("accumulate", int, 1, "forward passes per optimizer step"),
+        Axis("sync_batchnorm", bool, False, "batch statistics over all GPUs", matters=_has_peers, conflict=_on_cpu("SyncBatchNorm does not work on CPU ranks. Run it on GPUs.")),
+        Axis("fused_optimizer", bool, None, "the optimizer's `fused=True`", remedy="Only Adam, AdamW, Adagrad and SGD have a fused form"),
+        Axis("cuda_graphs", bool, None, "the model's forward and backward passes replayed as CUDA graphs", conflict=_on_cpu("CUDA graphs need a GPU.")),
+        Axis("threads", int, None, "torch's threads per rank; by default the node's cores divided among its ranks"),
+        Axis("read_loss", bool, False, "a `loss.item()` every step", outside=False),
+        Axis("accumulate", int, 1, "forward passes per optimizer step", outside=False),
         Axis("nodes", int, None, "machines one trial spans; by default as few as hold it"),
         Axis("accelerator", str, None, "Ray's accelerator type, such as `H100`"),
     )
@@ -59,7 +88,7 @@ AXES = {
 BATCH_AXES = ("global_batch", "batch_per_gpu")
 LOADER_AXES = ("workers", "persistent_workers", "prefetch_factor")
 FEED_AXES = (*LOADER_AXES, "pin_memory", "data")
-PARAM = "param_"
+PARAM, ENV = "param_", "env_"  # what the name of a parameter, and of an environment variable, begins with as a setting
 
 
 def spell(value: object) -> str:

@@ -15,7 +15,8 @@ from typing import Any
 from scalesweep.sweeps.ray import autoscaler
 from scalesweep.sweeps.ray.placement import Shape
 from scalesweep.trainables.job import Invalid
-from scalesweep.trainables.process import cards, host
+from scalesweep.trainables.process import cards
+from scalesweep.trainables import limits
 from scalesweep.vocabulary.errors import InputError, SweepError, redact
 
 _JOIN_SECONDS = 900
@@ -55,7 +56,7 @@ def connect(address: str | None, device: str) -> Iterator["Cluster"]:
                 gpus = 0 if device == "cpu" else cards.count()
             except Invalid as error:
                 raise SweepError(str(error)) from None
-            options = {"num_cpus": host.cores(), "num_gpus": gpus, "object_store_memory": 2**28}
+            options = {"num_cpus": limits.cores(), "num_gpus": gpus, "object_store_memory": 2**28}
             options["include_dashboard"] = False
         else:
             _knock(address)

@@ -1,4 +1,4 @@
-"""What this machine offers a trial, within any container's limits."""
+"""What this machine offers a trial."""
 
 import contextlib
 import itertools
@@ -12,18 +12,7 @@ from typing import Any
 import psutil
 
 
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError):
-        return Path(path).read_text()
-    return ""
-
-
-def cores() -> int:
-    allowed = len(os.sched_getaffinity(0))
-    quota = _read("/sys/fs/cgroup/cpu.max").split()
-    if quota and quota[0].isdigit():
-        return max(1, min(allowed, int(quota[0]) // int(quota[1])))
-    return allowed
+from scalesweep.trainables.limits import cores, read
 
 
 def threads(ranks: int) -> int:
@@ -31,23 +20,9 @@ def threads(ranks: int) -> int:
     return max(1, min(cores(), psutil.cpu_count(logical=False) or cores()) // ranks)
 
 
-def local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def memory() -> tuple[int, int]:
-    """Bytes available, and bytes in all."""
-    machine = psutil.virtual_memory()
-    limit = _read("/sys/fs/cgroup/memory.max").strip()
-    if limit.isdigit() and int(limit) < machine.total:
-        used = sum(map(int, re.findall(r"^(?:anon|shmem) (\d+)", _read("/sys/fs/cgroup/memory.stat"), re.M)))
-        return min(machine.available, int(limit) - used), int(limit)
-    return machine.available, machine.total
-
-
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory since boot."""
-    return sum(map(int, re.findall(r"^oom_kill (\d+)", _read("/proc/vmstat"), re.M)))
+    return sum(map(int, re.findall(r"^oom_kill (\d+)", read("/proc/vmstat"), re.M)))
 
 
 def interface(address: str) -> str | None:
@@ -64,7 +39,7 @@ def free_port() -> int:
 
 
 def describe() -> dict[str, Any]:
-    model = re.search(r"^model name\s*: (.*)", _read("/proc/cpuinfo"), re.M)
+    model = re.search(r"^model name\s*: (.*)", read("/proc/cpuinfo"), re.M)
     allowed = enumerate(sorted(os.sched_getaffinity(0)))
     runs = [[core for _, core in run] for _, run in itertools.groupby(allowed, lambda pair: pair[1] - pair[0])]
     return {

@@ -9,12 +9,14 @@ import signal
 import sys
 import tempfile
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
-from scalesweep.trainables import rank, runtime
-from scalesweep.trainables.job import Job, Seat
-from scalesweep.trainables.process import host
-from scalesweep.trainables.script import start
+from scalesweep.trainables.attach import reporting
+from scalesweep.trainables.job import SPAWNS, TERMINAL, WRAPPED, Brief, Seat
+from scalesweep.trainables.process import command, host, rank
+from scalesweep.trainables.process.output import Output
+from scalesweep.trainables.process.shield import Shield
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -23,42 +25,44 @@ def prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def launch(job: Job, seat: Seat, mailbox: str) -> dict[int, int]:
-    """Returns the rank of each process id."""
-    local_ranks = 1 if start.starts_alone(job) else job.settings["gpus"] // seat.nodes
-    started = {}
+def launch(first: Brief, shield: Shield | None) -> tuple[dict[int, int], dict[int, Output]]:
+    """Returns the rank of each process id, and the output of each rank."""
+    job, seat = first.job, first.seat
+    local_ranks = 1 if job.starts_alone else job.settings["gpus"] // seat.nodes
+    started, outputs = {}, {}
     for local_rank in range(local_ranks):
-        number = seat.node * local_ranks + local_rank
+        brief = replace(first, rank=seat.node * local_ranks + local_rank)
+        outputs[brief.rank] = Output(Path(brief.mailbox, f"{brief.rank}.log"), TERMINAL in job.modes)
         if pid := os.fork():
-            started[pid] = number
+            started[pid] = brief.rank
             continue
         try:
-            _settle(mailbox, number)
-            os.environ.update(_machine_variables(job, seat, number, local_ranks))
+            if shield:
+                shield.enter()
+            _settle(brief.mailbox, outputs[brief.rank])
+            _set_variables(brief, local_rank, local_ranks)
             os.chdir(job.folder)
-            if not job.command or start.wants_rank_variables(job):
-                os.environ.update(_torchrun_variables(seat, local_rank, local_ranks))
             if job.command:
-                start.execute(job, number, mailbox)
-            rank.run(job, seat, mailbox)
+                command.execute(brief)
+            if job.variables:  # torch has read many of them already
+                brief.export()
+                os.execv(sys.executable, [sys.executable, "-P", "-m", rank.__name__])
+            rank.main(brief)
         except BaseException as error:
-            report = runtime.failure(number, error)
             traceback.print_exc()
-            runtime.send(report, mailbox)
-            runtime.linger()
+            reporting.send(reporting.failure(brief.rank, error), brief.mailbox)
+            reporting.linger()
         finally:
             os._exit(1)
-    return started
+    return started, outputs
 
 
-def _settle(mailbox: str, number: int) -> None:
+def _settle(mailbox: str, output: Output) -> None:
     """Gives the fork a life of its own: its log, its signals, and none of the parent's connections."""
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     os.setsid()
     os.close(int(sys.argv[1]))
-    log = os.open(Path(mailbox, f"{number}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    output.adopt()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1)
@@ -70,17 +74,27 @@ def _settle(mailbox: str, number: int) -> None:
     multiprocessing.set_start_method("fork", force=True)
 
 
-def _machine_variables(job: Job, seat: Seat, number: int, local_ranks: int) -> dict[str, str]:
-    sharing = job.settings["gpus"] // seat.nodes if job.mode == start.SPAWNS else local_ranks
-    variables = {"OMP_NUM_THREADS": str(host.threads(sharing))}
+def _set_variables(brief: Brief, local_rank: int, local_ranks: int) -> None:
+    job, seat = brief.job, brief.seat
+    sharing = job.settings["gpus"] // seat.nodes if SPAWNS in job.modes else local_ranks
+    os.environ.setdefault("OMP_NUM_THREADS", str(host.threads(sharing)))
+    if threads := job.asked("threads"):
+        os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
     if interface := host.interface(seat.address):
         # Left alone, gloo advertises whatever the host name resolves to, which is often a loopback address.
-        variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-    variables = {name: value for name, value in variables.items() if name not in os.environ}
-    variables["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(seat.cards))
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, interface)
+    cards = seat.cards[local_rank : local_rank + 1] if WRAPPED in job.modes else seat.cards  # so "cuda" is its own
+    os.environ.update(CUDA_VISIBLE_DEVICES=",".join(dict.fromkeys(cards)), SCALESWEEP_LOCAL_RANKS=str(local_ranks))
     if len(set(seat.cards)) < len(seat.cards):  # NCCL lets ranks share a card only if they seem to be on other hosts
-        variables |= {"NCCL_HOSTID": f"rank-{number}", "NCCL_IB_DISABLE": "1"}
-    return variables
+        os.environ.update(NCCL_HOSTID=f"rank-{brief.rank}", NCCL_IB_DISABLE="1")
+    if job.gets_rank_variables:
+        os.environ.update(_torchrun_variables(seat, local_rank, local_ranks))
+    for name, value in job.variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _torchrun_variables(seat: Seat, local_rank: int, local_ranks: int) -> dict[str, str]:

@@ -11,7 +11,7 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-_PRELOAD = ("torch._dynamo", "torchvision", "torch.distributed.fsdp")
+_PRELOAD = ("torch._dynamo", "torchvision", "torch.distributed.fsdp", "torch.utils.flop_counter")
 _POLL_SECONDS = 0.02
 
 
@@ -30,7 +30,7 @@ def serve(connection: Connection) -> None:
         supervisor = Supervisor(*connection.recv())
         try:
             state = None
-            while not connection.poll(_POLL_SECONDS):
+            while not supervisor.meters.serve([connection], _POLL_SECONDS):
                 if not state and (state := supervisor.poll()):
                     connection.send(state)
             connection.recv()

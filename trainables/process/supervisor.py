@@ -12,35 +12,42 @@ from pathlib import Path
 
 import psutil
 
-from scalesweep.trainables.job import Job, NodeResult, Report, Seat
-from scalesweep.trainables.process import host
+from scalesweep.trainables import limits
+from scalesweep.trainables.attach.reporting import is_out_of_memory, is_too_large
+from scalesweep.trainables.job import Brief, Job, NodeResult, Report, Seat
+from scalesweep.trainables.process import command, host
 from scalesweep.trainables.process.cards import CardWatch
 from scalesweep.trainables.process.launch import launch
-from scalesweep.trainables.runtime import is_out_of_memory
-from scalesweep.trainables.script import start
+from scalesweep.trainables.process.shield import Shield, caches
+from scalesweep.trainables.process.traces import Traces
+from scalesweep.trainables.timing.service import Meters
 
-_LOG_BYTES = 2**18
 _LOW_MEMORY = 0.07  # Ray starts killing its own workers at 0.05
 
 
 class Supervisor:
     def __init__(self, job: Job, seat: Seat) -> None:
-        self._job, self._seat = job, seat
+        self._job, self._seat, self._began = job, seat, time.time()
         self._mailbox = Path(tempfile.mkdtemp(prefix="scalesweep-"))
         self._cards = CardWatch(seat.cards)
-        self._free_memory, self._oom_kills = host.memory()[0], host.oom_kills()
+        self._free_memory, self._oom_kills = limits.memory()[0], host.oom_kills()
         self._deadline = time.monotonic() + job.measure.timeout_seconds
         self._next_look = 0.0
         self._reports: dict[str, Report] = {}
         self._versions: dict[str, tuple[int, int]] = {}
         self._faults: list[Report] = []
-        self._ranks = launch(job, seat, str(self._mailbox))
+        self.meters = Meters(self._mailbox, job.measure)
+        self._shield = Shield(job, self._mailbox) if job.command and not job.side_effects else None
+        brief = Brief(job, seat, 0, str(self._mailbox), self._shield.backups if self._shield else None)
+        self._ranks, self._outputs = launch(brief, self._shield)
         self._first_rank = min(self._ranks.values())
 
     def poll(self) -> str | None:
         """'done', 'broken', or None while the ranks are at work."""
         ended = [(pid, os.waitpid(pid, os.WNOHANG)) for pid in self._ranks]
         self._read_reports()  # after waitpid, so that a rank's last word is not missed
+        for output in self._outputs.values():
+            output.collect()
         reports = list(self._reports.values())
         finished = [report for report in reports if report.status == "ok" and report.final]
         expected = self._job.settings["gpus"] // self._seat.nodes
@@ -72,8 +79,8 @@ class Supervisor:
             return
         last = "\n".join(self._log(rank).strip().splitlines()[-12:])[-1500:]
         starved = host.oom_kills() > self._oom_kills and code == -signal.SIGKILL
-        if self._job.command and start.lacks_rank_variables(self._job, last):
-            self._faults.append(Report(rank, "relaunch", start.RANKED))
+        if self._job.command and not self._reports and (mode := command.lacking(self._job, self._log(rank)[-4000:])):
+            self._faults.append(Report(rank, "relaunch", mode=mode))
             return
         if code < 0:
             what = f"Rank {rank} was killed by {signal.Signals(-code).name}" + " for lack of host memory" * starved
@@ -83,13 +90,14 @@ class Supervisor:
             stepped = "before its rate could be measured; give it more epochs or steps"
             what = f"Rank {rank} ended {stepped if self._reports else 'without an optimizer step'}"
         oom = starved or (code > 0 and is_out_of_memory(last))
+        too_large = code == 0 or is_too_large(last)
         # Peers fail because of a killed rank, so it counts as the first to go.
         when = 0 if code < 0 else time.time()
         message = f"{what}." + (f" Its last output:\n{last}" if last else "")
-        self._faults.append(Report(rank, "oom" if oom else "failed", message, time=when))
+        self._faults.append(Report(rank, "oom" if oom else "failed", message, too_large=too_large, time=when))
 
     def _check_limits(self) -> None:
-        free, total = host.memory()
+        free, total = limits.memory()
         if free < _LOW_MEMORY * total and self._free_memory - free > _LOW_MEMORY * total:
             message = f"The trial was stopped with {free / 2**30:.1f} GiB of host memory left. Use fewer workers."
             self._faults.append(Report(self._first_rank, "oom", message))
@@ -111,10 +119,7 @@ class Supervisor:
         return f"Rank {self._first_rank} was at {Path(frame[1]).name}, {frame[2]}. " if frame else ""
 
     def _log(self, rank: int) -> str:
-        with contextlib.suppress(FileNotFoundError), (self._mailbox / f"{rank}.log").open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - _LOG_BYTES))
-            return file.read().decode(errors="replace")
-        return ""
+        return self._outputs[rank].text()
 
     def stop(self) -> NodeResult:
         self._read_reports()  # before the kill, which makes the last ranks to die report their peers' absence
@@ -122,12 +127,19 @@ class Supervisor:
         reports = [report for report in self._reports.values() if report.status != "running"]
         measured = [report for report in reports if report.status == "ok"]
         figures, flags = self._cards.result(measured[0].window if measured else (0, 0), len(self._seat.cards))
-        numbers = sorted(int(path.stem) for path in self._mailbox.glob("*.log"))
-        log = "".join(f"--- rank {number} ---\n{text}" for number in numbers if (text := self._log(number)))
+        log = "".join(f"--- rank {number} ---\n{text}" for number in self._outputs if (text := self._log(number)))
+        traces = Traces(self._mailbox, self._began)
+        for part in (self.meters, *self._outputs.values()):
+            part.close()
+        if self._shield:
+            self._shield.close(traces)
+            if self._shield.backups:
+                flags.append("no_overlay")
         shutil.rmtree(self._mailbox, ignore_errors=True)
         if len(set(self._seat.cards)) < len(self._seat.cards):
             flags.append("shared_card")
-        return NodeResult(reports + self._faults, log, host.describe() | figures, flags)
+        inputs = traces.inputs(self._shield is None, caches(self._job))
+        return NodeResult(reports + self._faults, log, host.describe() | figures, flags, inputs)
 
 
 def _kill_descendants() -> None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from scalesweep.trainables.job import Job, NodeResult, Report, Seat
+from scalesweep.trainables.job import Inputs, Job, NodeResult, Report, Seat
 
 _WORST = ("peak_memory_gib", "warmup_peak_memory_gib", "memory_growth_mib_per_s", "load_ms", "load_cpu_ms")
+_ON_THE_WAY = ("samples_per_step", "tokens_per_step", "tokens_per_sample", "usual_samples", "epoch_steps", "replay_again_ms")
 _CPU_IGNORES = {"cudnn_benchmark": True, "precision": "tf32", "pin_memory": True, "data": "pinned"}
 
 
@@ -28,26 +29,31 @@ class Outcome:
     flags: list[str] = field(default_factory=list)
     steps: dict[int, dict[str, list[Any]]] = field(default_factory=dict)  # by rank
     log: str = ""
-    mode: str | None = None  # how the ranks were started in the end
+    modes: tuple[str, ...] = ()  # how the ranks were started in the end
+    too_large: bool = False  # a smaller batch might have worked
+    inputs: Inputs = Inputs()
 
 
 def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
-    began, tried = time.time(), set()
+    began, inputs = time.time(), Inputs()
     while True:
         for node, seat in zip(nodes, seats, strict=True):
             node.start(job, seat)
         while "broken" not in (states := [node.poll(0.05) for node in nodes]) and not all(states):
             pass
-        outcome = _combine(job, [node.stop() for node in nodes])
-        tried.add(job.mode)
-        if outcome.status != "relaunch":
+        results = [node.stop() for node in nodes]
+        for result in results:
+            inputs |= result.inputs
+        needed = next((report.mode for result in results for report in result.reports if report.mode), None)
+        if needed is None or needed in job.modes:
             break
-        if outcome.error in tried:
-            outcome = replace(outcome, status="failed", error="No way of starting the ranks worked; see the log.")
-            break
-        job = replace(job, mode=outcome.error)
+        job = replace(job, modes=(*job.modes, needed))
+    outcome = _combine(job, results)
+    if needed:
+        outcome = replace(outcome, status="failed", error="No way of starting the ranks worked; see the log.")
+    figures = {name: value for name, value in outcome.figures.items() if name not in _ON_THE_WAY}
     times = {"started_at_s": began, "trial_s": time.time() - began}
-    return replace(outcome, figures=outcome.figures | times, mode=job.mode)
+    return replace(outcome, figures=figures | times, modes=job.modes, inputs=inputs)
 
 
 def _combine(job: Job, results: list[NodeResult]) -> Outcome:
@@ -60,7 +66,7 @@ def _combine(job: Job, results: list[NodeResult]) -> Outcome:
     if used != gpus:
         if faults := [report for report in reports if report.status != "ok"]:
             cause = min(faults, key=lambda report: (report.status == "failed", report.status == "timeout", report.time))
-            return Outcome(cause.status, cause.error, cause.figures | _known(figures), log=log)
+            return Outcome(cause.status, cause.error, cause.figures | _known(figures), log=log, too_large=cause.too_large)
         error = f"The script trained on {used} of {gpus} GPUs. Pass it the count with a {{gpus}} placeholder."
         return Outcome("skipped", error, figures, log=log)
 
@@ -70,9 +76,9 @@ def _combine(job: Job, results: list[NodeResult]) -> Outcome:
         figures["energy_j"] = figures["power_w"] * figures["window_s"]
         figures["joules_per_sample"] = figures["power_w"] / figures["samples_per_s"]
     flags = [flag for result in results for flag in result.flags] + [f for report in measured for f in report.flags]
-    flags += _warnings(job, figures, len(measured) // len(results)) + ["probes_failed"] * any(
-        not report.final for report in measured
-    )
+    flags += _warnings(job, figures, len(measured) // len(results))
+    if not all(report.final or report.diagnosed for report in measured):
+        flags.append("probes_failed")
     steps = {report.rank: report.steps for report in measured}
     return Outcome("ok", None, figures, list(dict.fromkeys(flags)), steps, log)
 
@@ -86,11 +92,13 @@ def _rates(reports: list[Report]) -> dict[str, Any]:
     first = reports[0].figures
     samples = sum(report.figures["samples_per_step"] for report in reports)
     steps_per_s = 1000 / first["step_ms"]
-    tokens = first.get("tokens_per_sample")
+    tokens = sum(report.figures["tokens_per_step"] for report in reports)
+    if "tokens_per_sample" in first:  # a workload's own word
+        tokens = (first["tokens_per_sample"] or 0) * samples
     return {
         "steps_per_s": steps_per_s,
         "samples_per_s": samples * steps_per_s,
-        "tokens_per_s": tokens and tokens * samples * steps_per_s,
+        "tokens_per_s": tokens * steps_per_s or None,
         "epoch_samples": first["epoch_steps"] and first["epoch_steps"] * samples,
         "global_batch": round(sum(report.figures["usual_samples"] for report in reports)),
     }
@@ -111,7 +119,7 @@ def _card_figures(results: list[NodeResult]) -> dict[str, Any]:
 def _slowest(reports: list[Report]) -> dict[str, Any]:
     """The job runs at the pace of its slowest rank, and fits only if its fullest does."""
     found = {name: max((r.figures.get(name) or 0 for r in reports), default=0) or None for name in _WORST}
-    if any("replay_alone_ms" not in report.figures for report in reports):
+    if any(report.figures.get("replay_alone_ms") is None for report in reports):
         return found
     slowest = max(reports, key=lambda report: report.figures["replay_alone_ms"]).figures
     found |= {name: slowest.get(name) for name in ("replay_alone_ms", "kernel_ms")}
@@ -137,5 +145,5 @@ def _warnings(job: Job, figures: dict[str, Any], local_ranks: int) -> list[str]:
         "straggler": "straggler_rank" in figures,
     }
     if job.device == "cpu":
-        raised |= {f"no_effect:{axis}": job.settings[axis] == value for axis, value in _CPU_IGNORES.items()}
+        raised |= {f"no_effect:{axis}": job.asked(axis) == value for axis, value in _CPU_IGNORES.items()}
     return [flag for flag, is_raised in raised.items() if is_raised]

@@ -1,9 +1,22 @@
 """Points in time on the device's own timeline, taken without waiting for it."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+
+class Mark(NamedTuple):
+    host: float
+    event: Any = None
+
+
+class Pause(NamedTuple):
+    """Time that is no part of any step."""
+
+    kind: str
+    begin: Mark
+    end: Mark
 
 
 class Clock:
@@ -12,25 +25,25 @@ class Clock:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._spare: list[Any] = []
 
-    def mark(self) -> Any:
+    def mark(self) -> Mark:
         if self._stream is None:
-            return time.monotonic()
+            return Mark(time.monotonic())
         event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
-        return event
+        return Mark(time.monotonic(), event)
 
-    def recycle(self, mark: Any) -> None:
+    def recycle(self, mark: Mark) -> None:
         """Takes back a mark that will not be read again. Making and freeing one shows in a short step."""
-        if self._stream is not None:
-            self._spare.append(mark)
+        if mark.event:
+            self._spare.append(mark.event)
 
-    def reached(self, mark: Any) -> bool:
-        return self._stream is None or bool(mark.query())
+    def reached(self, mark: Mark) -> bool:
+        return not mark.event or bool(mark.event.query())
 
-    def wait(self, mark: Any) -> None:
-        if self._stream is not None:
-            mark.synchronize()
+    def wait(self, mark: Mark) -> None:
+        if mark.event:
+            mark.event.synchronize()
 
-    def between(self, earlier: Any, later: Any) -> float:
+    def between(self, earlier: Mark, later: Mark) -> float:
         """Seconds between two marks that have been reached."""
-        return float(later - earlier if self._stream is None else earlier.elapsed_time(later) / 1000)
+        return float(earlier.event.elapsed_time(later.event) / 1000 if later.event else later.host - earlier.host)

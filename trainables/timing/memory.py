@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
 GIB, MIB = 2**30, 2**20
 
@@ -22,20 +21,20 @@ class _Reading:
 
 
 class MemoryLog:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, pid: int) -> None:
+        self._process = Path(f"/proc/{pid}")
         self._readings: list[_Reading] = []
 
-    def read(self, step: int) -> None:
-        host = {key: int(kib) * 1024 for key, kib in re.findall(r"(\w+):\s+(\d+) kB", _status())}
-        peak, card = host.get("VmHWM", host["VmRSS"]), 0
-        if self._device.type == "cuda":
-            allocated = torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
-            peak, card = allocated["peak"], allocated["current"]
-            torch.cuda.reset_peak_memory_stats(self._device)
-        else:
+    def read(self, step: int, on_card: tuple[int, int] | None) -> None:
+        """`on_card` is the peak since the reading before, and what is in use now."""
+        status = (self._process / "status").read_text()
+        host = {key: int(kib) * 1024 for key, kib in re.findall(r"(\w+):\s+(\d+) kB", status)}
+        if "VmRSS" not in host:
+            raise ProcessLookupError
+        peak, card = on_card or (host.get("VmHWM", host["VmRSS"]), 0)
+        if not on_card:
             with contextlib.suppress(OSError):
-                Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+                (self._process / "clear_refs").write_text("5")  # resets VmHWM
         self._readings.append(_Reading(step, time.monotonic(), peak, card, host.get("RssAnon", host["VmRSS"])))
 
     def figures(self, start: int) -> dict[str, float | None]:
@@ -49,10 +48,6 @@ class MemoryLog:
             "peak_memory_gib": max(reading.peak for reading in steady) / GIB,
             "memory_growth_mib_per_s": growth / MIB or None,
         }
-
-
-def _status() -> str:
-    return Path("/proc/self/status").read_text()
 
 
 def _growth(times: np.ndarray, used: np.ndarray) -> float:

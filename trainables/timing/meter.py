@@ -1,20 +1,15 @@
-"""Is told of each step, and says when the figure is steady. Workloads and scripts are both timed by it."""
+"""Is told of a rank's steps, and says when its figure is steady. It runs in the supervisor, not in the rank."""
 
-import bisect
-import enum
 import math
-import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from typing import Any
+import statistics
+from collections import defaultdict
 
 import numpy as np
 
 from scalesweep.trainables.job import Measure, Report
-from scalesweep.trainables.timing.clock import Clock
 from scalesweep.trainables.timing.memory import MemoryLog
+from scalesweep.trainables.timing.messages import MARK_SECONDS, TOLD, Hello, Rhythm, Update, Verdict
 from scalesweep.trainables.timing.window import (
-    Rhythm,
     Steps,
     Window,
     estimate,
@@ -26,147 +21,108 @@ from scalesweep.trainables.timing.window import (
     warm_up,
 )
 
-_CHECK_SECONDS = (0.2, 0.4)  # a check takes the host over a millisecond, so they are close only when the end is
+_CHECK_SECONDS = (0.2, 0.4)  # checks are close only when the end is
 _GIVE_UP_SECONDS = 0.3
 
 
-class Next(enum.Enum):
-    STEP = enum.auto()
-    DRAIN = enum.auto()  # empty the loader's queue, then go on
-    STOP = enum.auto()
-
-
 class Meter:
-    def __init__(
-        self,
-        clock: Clock,
-        measure: Measure,
-        agree: Callable[[list[float]], list[float]] = list,
-        give_up_below: float = 0,
-        first_step_s: float = 0,
-        warm: bool = False,
-    ) -> None:
-        """`agree` returns the largest of each number over all ranks, which must stop at the same step.
-
-        `warm` says that the loader starts only after the warm-up, so that it needs no drain.
-        """
-        self.clock, self.measure = clock, measure
-        self.rhythm = Rhythm()
-        self._agree, self._give_up_below = agree, give_up_below
-        self._memory = MemoryLog(clock.device)
-        self._marks = [clock.mark()]
-        self._first_step_s = first_step_s  # what had passed of it before there was a clock
-        self._host_times = [time.monotonic()]
-        self._told: list[tuple[float, int, bool, bool]] = []
-        self._table = np.zeros((1024, 5))
-        self._known = 0  # steps the device has finished and the table holds
-        self._pauses: defaultdict[int, list[tuple[str, Any, Any]]] = defaultdict(list)
+    def __init__(self, measure: Measure, hello: Hello) -> None:
+        self._measure, self._hello = measure, hello
+        self._memory = MemoryLog(hello.pid)
+        self._told = np.zeros((0, len(TOLD)))
+        self._seconds = np.zeros(0)  # of the steps that the device has finished
         self._paused: defaultdict[str, float] = defaultdict(float)
-        self._checked, self._next_check = 0, 2
-        self._floor = 0  # no step before this one may count
-        self._warm, self._drained = warm, 0 if warm else -1
+        self._update = Update()
         self._result: tuple[Steps, int, Window] | None = None
         self._flags: list[str] = []
 
-    def step(self, samples: int, wait: float, first: bool, skipped: bool = False) -> Next:
-        self._marks.append(self.clock.mark())
-        self._host_times.append(time.monotonic())
-        self._told.append((wait, samples, first, skipped))
-        return self._check() if len(self._told) >= self._next_check else Next.STEP
+    def tell(self, update: Update) -> Verdict:
+        self._update = update
+        steps = self._read(update)
+        known, count = len(steps.seconds), len(self._told)
+        self._memory.read(count, update.card_memory)
+        start = max(warm_up(steps), update.floor)
+        starved = drain = done = False
+        if start < known:
+            starved = is_starved(steps, start, update.rhythm)
+            drain, done = self._judge(steps, start, starved or update.peers_starved)
+        recent = steps.seconds[known // 2 :].mean() if known else math.inf
+        horizon = np.clip(abs(self._measure.min_seconds - steps.seconds[start:].sum()), *_CHECK_SECONDS)
+        gap = max(1, min(2 * count, int(horizon / recent)))
+        return Verdict(drain, done, starved, gap, stride=max(1, min(gap // 4, int(MARK_SECONDS / recent))))
 
-    def pause(self, kind: str, begin: Any, end: Any) -> None:
-        """Leaves the time between two marks out of the step in progress."""
-        self._pauses[len(self._told)].append((kind, begin, end))
+    def _column(self, name: str) -> np.ndarray:
+        return self._told[:, TOLD.index(name)]
 
-    def disturb(self) -> None:
-        """The step in progress is not a true one, so the window begins after it."""
-        self._floor = len(self._told) + 1
-
-    def _read(self) -> Steps:
-        # Waiting for the step of the check before leaves work queued, yet keeps the host from running far ahead.
-        self.clock.wait(self._marks[self._checked])
-        if len(self._told) > len(self._table):
-            self._table = np.resize(self._table, (2 * len(self._told), 5))
-        marks = range(self._checked + 1, len(self._marks))
-        finished = self._checked + bisect.bisect(marks, False, key=lambda at: not self.clock.reached(self._marks[at]))
-        for step in range(self._known, finished):
-            seconds = self.clock.between(self._marks[step], self._marks[step + 1])
-            seconds += 0 if step else self._first_step_s
-            for kind, begin, end in self._pauses.pop(step, ()):
-                self._paused[kind] += (pause := self.clock.between(begin, end))
-                seconds -= pause
-            self._table[step] = (max(seconds, 1e-9), *self._told[step])
-            self.clock.recycle(self._marks[step])
-            self._marks[step] = None
-            self._known = step + 1
-        self._checked = len(self._told)
-        seconds, wait, samples, first, skipped = self._table[: self._known].T
-        return Steps(seconds, wait, samples, first > 0, skipped > 0)
-
-    def _check(self) -> Next:
-        steps, count = self._read(), len(self._told)
-        self._memory.read(count)
-        start = max(warm_up(steps), self._floor)
-        ready = start < self._known
-        starved = bool(self._agree([ready and is_starved(steps, start, self.rhythm)])[0])
-        drain, done = self._judge(steps, start, starved) if ready else (False, False)
-        recent = steps.seconds[self._known // 2 :].mean() if self._known else math.inf
-        horizon = np.clip(abs(self.measure.min_seconds - steps.seconds[start:].sum()), *_CHECK_SECONDS)
-        gap = min(2 * count, int(horizon / recent))
-        drain_any, undone_any, least_gap = self._agree([drain, not done, -gap])
-        self._next_check = count + max(1, int(-least_gap))
-        if drain_any:
-            self._floor = self._drained = count
-            return Next.DRAIN
-        return Next.STEP if undone_any else Next.STOP
+    def _read(self, update: Update) -> Steps:
+        """The device's time between two marks is shared among its steps as the host's was."""
+        self._told = np.concatenate([self._told, np.frombuffer(update.told).reshape(-1, len(TOLD))])
+        on_host = np.maximum(np.diff(self._column("ended"), prepend=self._hello.began) - self._column("paused"), 1e-9)
+        pieces, known = [self._seconds], len(self._seconds)
+        for end, seconds in update.spans:
+            pieces.append(max(seconds, 1e-9) * on_host[known:end] / on_host[known:end].sum())
+            known = end
+        self._seconds = np.concatenate(pieces)
+        for kind, seconds in update.pauses:
+            self._paused[kind] += seconds
+        wait, samples, first, skipped = (self._column(name)[:known] for name in ("wait", "samples", "first", "skipped"))
+        return Steps(self._seconds, wait, samples, first > 0, skipped > 0)
 
     def _judge(self, steps: Steps, start: int, starved: bool) -> tuple[bool, bool]:
         """Whether this rank needs a drain, and whether it has its figure."""
-        measure, rhythm = self.measure, self._rhythm(steps)
+        measure, rhythm, drained = self._measure, self._rhythm(steps), self._update.drained
+        known, warm = len(steps.seconds), self._hello.warm
         late = steps.seconds[start:].sum() >= measure.max_seconds or steps.seconds[2:].sum() >= 4 * measure.max_seconds
         short = has_short_epochs(steps, start, rhythm, starved, measure.min_seconds)
         # The first epoch starts cold, so only a later start says what a restart costs.
         unsure = not steps.first[1:].any() and (
-            restart_share(steps, np.arange(start, self._known), rhythm) > 0.005 * steps.seconds[start:].mean()
+            restart_share(steps, np.arange(start, known), rhythm) > 0.005 * steps.seconds[start:].mean()
         )
         if not short:
-            backlog = starved and not self._warm and has_backlog(steps, self._drained, start, rhythm)
-            if (backlog and not late) or (self._drained < 0 and (backlog or unsure)):
+            backlog = starved and not warm and has_backlog(steps, drained, start, rhythm)
+            if drained < 0 and (backlog or unsure):
                 return True, False
-            if self._drained >= 0:
-                start = max(start, refilled(steps, 0 if self._warm else start, rhythm))
+            if backlog and not late:
+                return True, False
+            if drained >= 0:
+                start = max(start, refilled(steps, 0 if warm else start, rhythm))
         window = estimate(steps, start, rhythm, starved, short)
         if window is None:
             return False, False
         self._result = steps, start, window
-        steady = window.margin <= measure.tolerance
         self._flags = ["restart_estimated"] if unsure and window.restart_s > 0.01 * window.step_s else []
-        rate = window.samples / window.step_s
-        refilling = self._drained >= max(0, self._known - rhythm.round)
-        telling = window.seconds >= _GIVE_UP_SECONDS and not refilling
-        if telling and rate * (1 + min(window.margin, 0.25)) < self._give_up_below:
+        if self._is_clearly_slower(window, refilling=drained >= max(0, known - rhythm.round)):
             self._flags.append("cut_short")
             return False, True
         if self._flags and (rhythm.epoch or 0) * window.step_s < measure.max_seconds and not late:
             return False, False  # a real restart is within reach
-        if not steady:
+        if window.margin > measure.tolerance:
             self._flags.append("unsteady")
-        return False, (steady or late) and (window.seconds >= measure.min_seconds or (late and short))
+            if not late:
+                return False, False
+        return False, bool(window.seconds >= measure.min_seconds or (late and short))
+
+    def _is_clearly_slower(self, window: Window, refilling: bool) -> bool:
+        if refilling or window.seconds < _GIVE_UP_SECONDS:
+            return False
+        return window.samples / window.step_s * (1 + min(window.margin, 0.25)) < self._hello.give_up_below
 
     def _rhythm(self, steps: Steps) -> Rhythm:
         """A source of unknown length shows it by restarting."""
-        if self.rhythm.epoch is None and len(starts := np.flatnonzero(steps.first)) > 1:
-            return Rhythm(self.rhythm.round, float(np.diff(starts).max()))
-        return self.rhythm
+        rhythm = self._update.rhythm
+        if rhythm.epoch is None and len(starts := np.flatnonzero(steps.first)) > 1:
+            return Rhythm(rhythm.round, float(np.diff(starts).max()))
+        return rhythm
 
-    def report(self, rank: int) -> Report:
-        assert self._result, "the meter has not said STOP"
+    def report(self) -> Report:
+        assert self._result, "the meter has no figure yet"
         steps, start, window = self._result
         index, count, epoch = window.index, len(steps.seconds), self._rhythm(steps).epoch
         begin = int(index[0])
         figures = self._memory.figures(start) | {
             "samples_per_step": window.samples,
-            "usual_samples": Counter(steps.samples[index].tolist()).most_common(1)[0][0],
+            "usual_samples": statistics.mode(steps.samples[index][steps.samples[index] > 0].tolist() or [0]),
+            "tokens_per_step": float(self._column("tokens")[index].mean()),
             "step_ms": 1000 * window.step_s,
             "wait_ms": 1000 * float(steps.wait[index].mean()),
             "restart_ms": 1000 * window.restart_s,
@@ -189,9 +145,9 @@ class Meter:
             "measured": np.isin(np.arange(count), index),
         }
         return Report(
-            rank,
+            self._hello.rank,
             figures=figures,
             flags=flags,
             steps={name: values.tolist() for name, values in columns.items()},
-            window=(self._host_times[begin], self._host_times[int(index[-1]) + 1]),
+            window=(float(self._column("ended")[begin - 1]), float(self._column("ended")[index[-1]])),
         )

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.ma  # or np.median would import it in the middle of a timed step
 
-# Student's t at 97.5% for 3 to 10 blocks. scipy would cost each watched script half a second.
+from scalesweep.trainables.timing.messages import Rhythm
+
+# Student's t at 97.5% for 3 to 10 blocks.
 _T = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365, 9: 2.306, 10: 2.262}
 _REFILL_ROUNDS = 2  # a DataLoader's usual prefetch
 
@@ -22,14 +23,6 @@ class Steps:
     @property
     def busy(self) -> np.ndarray:
         return np.maximum(self.seconds - self.wait, 0)
-
-
-@dataclass(frozen=True)
-class Rhythm:
-    """How the data source paces the steps."""
-
-    round: int = 0  # steps after which every loader worker has delivered equally; 0 without workers
-    epoch: float | None = None  # steps, where known
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,228 @@
+"""Stands between the training and its DataLoaders: it times each fetch, and can restart or replace the source."""
+
+import contextlib
+import inspect
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from scalesweep.trainables import batches
+from scalesweep.trainables.attach.passes import Pass, Passes
+from scalesweep.trainables.attach.patching import Function, around
+from scalesweep.trainables.resident import ResidentDataset
+
+_MAIN_THREAD = threading.main_thread().ident
+_DRAWN = "_scalesweep_drawn"  # on torch's iterator: how many indices it drew for each batch on its way
+_ARGUMENTS = {
+    "workers": "num_workers",
+    "pin_memory": "pin_memory",
+    "persistent_workers": "persistent_workers",
+    "prefetch_factor": "prefetch_factor",
+}
+
+
+class Loaders:
+    def __init__(self, passes: Passes) -> None:
+        self.passes = passes
+        self.on_create: list[Callable[[dict[str, Any]], None]] = []  # each may change a new loader's arguments
+        self.on_first_pass: Callable[[], None] = lambda: None
+        self.on_short_epoch: Callable[[], None] = lambda: None
+        self.resident: Callable[[DataLoader[Any]], tuple[str, ResidentDataset] | None] = lambda loader: None
+        self.replay: Callable[[Tap], tuple[Any, int]] | None = None  # serves the training's fetches instead
+        self.drain = False
+        self.is_watching = False
+
+    def force(self, axis: str, value: Any) -> None:
+        self.on_create.append(lambda arguments: arguments.update({_ARGUMENTS[axis]: value}))
+
+    def setting(self, axis: str) -> Any:
+        return self.passes.current.settings.get(axis) if self.passes.current else None
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """For loaders of our own."""
+        before, self.is_watching = self.is_watching, False
+        try:
+            yield
+        finally:
+            self.is_watching = before
+
+    def watch(self) -> None:
+        self.is_watching = True
+        signature, next_index = inspect.signature(DataLoader.__init__), _BaseDataLoaderIter._next_index
+
+        @around(DataLoader, "__init__")
+        def construct(original: Function, *args: Any, **kwargs: Any) -> None:
+            arguments = dict(signature.bind(*args, **kwargs).arguments)
+            if self.is_watching and self.on_create and not get_worker_info():
+                for change in self.on_create:
+                    change(arguments)
+                if not arguments.get("num_workers"):
+                    arguments.update(prefetch_factor=None, persistent_workers=False, timeout=0)
+                    arguments.update(multiprocessing_context=None)
+            original(**arguments)
+
+        @around(DataLoader, "__iter__")
+        def iterate(original: Function, loader: DataLoader[Any]) -> Any:
+            return Tap(self, loader, original) if self.is_watching and not get_worker_info() else original(loader)
+
+        def draw(iterator: Any) -> Any:
+            index = next_index(iterator)
+            if iterator._auto_collation:
+                try:
+                    iterator._scalesweep_drawn.append(len(index))
+                except AttributeError:
+                    setattr(iterator, _DRAWN, deque([len(index)]))
+                except TypeError:  # a sampler's own kind of batch
+                    pass
+            return index
+
+        _BaseDataLoaderIter._next_index = draw  # type: ignore[method-assign, assignment]
+
+
+class Tap:
+    """What the training gets for an iterator."""
+
+    def __init__(self, loaders: Loaders, loader: DataLoader[Any], iterate: Function) -> None:
+        self.loader, self._loaders, self._passes, self._iterate = loader, loaders, loaders.passes, iterate
+        self._iterator: Any = None
+        self._is_map = not isinstance(loader.dataset, IterableDataset)
+        self._left: int | None = None  # batches until the epoch's end, once the source has been restarted
+        self._given = 0
+        with loaders.unwatched():
+            data, self._resident = loaders.resident(loader) or ("loader", None)
+        settings = {"data": data}
+        if self._resident is None:
+            settings |= {axis: getattr(loader, name) for axis, name in _ARGUMENTS.items()}
+        length = None
+        with contextlib.suppress(TypeError, NotImplementedError):
+            length = len(self._resident or loader)
+        hash(identity := weakref.ref(loader))  # a reference can be hashed later only if it was while alive
+        self.record = Pass(identity, settings, length, weakref.ref(self))
+        if self._passes.first_fetch is None:
+            loaders.on_first_pass()
+            self._passes.first_fetch = monotonic()
+        stretch, began = self._passes.stretch(self.record), monotonic()
+        if not self._is_replayed():
+            self.open()
+        stretch.wait += _held_up(began)
+
+    def __iter__(self) -> "Tap":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._resident or self.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_iterator"), name)
+
+    def __next__(self) -> Any:
+        passes, record, loaders = self._passes, self.record, self._loaders
+        if passes.stretches or not record.begun or loaders.drain or loaders.replay or self._iterator is None:
+            return self._next_with_care()
+        began = monotonic()
+        try:
+            batch, size = self.fetch()
+        finally:
+            if threading.get_ident() == _MAIN_THREAD:
+                passes.wait += monotonic() - began
+        record.unspent.append(size)
+        passes.fetched = True
+        return batch
+
+    def _next_with_care(self) -> Any:
+        stretch, loaders = self._passes.stretch(self.record), self._loaders
+        if loaders.drain and self.record.training:
+            loaders.drain = False
+            stretch.wait += self._restart()
+        began = monotonic()
+        try:
+            if loaders.replay and self._is_replayed():
+                batch, size = loaders.replay(self)
+            else:
+                if self._iterator is None:
+                    self._passes.first = True
+                    self.open()
+                batch, size = self.fetch()
+        finally:
+            stretch.wait += _held_up(began)
+        stretch.sizes.append(size)
+        return batch
+
+    def _is_replayed(self) -> bool:
+        """A loader that nothing has trained on is replayed only while no other has been: in a rehearsal."""
+        trained = self._passes.trained
+        return self._loaders.replay is not None and (self.record.identity in trained or not trained)
+
+    def open(self) -> None:
+        with contextlib.suppress(AttributeError):  # persistent workers reuse their iterator
+            getattr(self.loader._iterator, _DRAWN).clear()
+        self._iterator = iter(self._resident) if self._resident else self._iterate(self.loader)
+        self._left = None
+
+    def close(self) -> None:
+        """Ends the workers."""
+        self._iterator = self.loader._iterator = None
+
+    def fetch(self) -> tuple[Any, int]:
+        """A batch from the real source, and its samples."""
+        try:
+            if self._given == self._left:
+                self._loaders.on_short_epoch()
+                self._iterator = iter(())
+            batch = next(self._iterator)
+        except StopIteration:
+            self.record.exhausted = True
+            raise
+        self._given += 1
+        if self._resident:
+            return batch, self._resident.batch_size
+        drawn = self._iterator.__dict__.get(_DRAWN)
+        asked = drawn.popleft() if drawn else None
+        return batch, asked if asked and self._is_map else rows(batch, asked)
+
+    def fetch_any(self) -> tuple[Any, int]:
+        """The same, from the next epoch if this one is over."""
+        with contextlib.suppress(StopIteration):
+            if self._iterator is not None:
+                return self.fetch()
+        self.open()
+        return self.fetch()
+
+    def _restart(self) -> float:
+        """Starts the source again, dropping what was prefetched. The training still gets an epoch of its usual length.
+
+        Returns the wait that a true epoch's end would have caused. There the workers have no batches to finish
+        first, and kernels still queued hide part of the delay.
+        """
+        if self._given == self.record.length:  # a true end comes first
+            return 0
+        began, clock = monotonic(), self._passes.clock
+        if clock:
+            clock.wait(clock.mark())
+        idle = monotonic()
+        self._iterator = None
+        stopped = monotonic()
+        self.open()
+        self._left, self._passes.first = self.record.length, True
+        start_s = 0.0 if self.loader.persistent_workers else monotonic() - stopped
+        return start_s + min(start_s, stopped - idle) - (idle - began)
+
+
+def _held_up(since: float) -> float:
+    return monotonic() - since if threading.get_ident() == _MAIN_THREAD else 0  # a prefetching thread holds no step up
+
+
+def rows(batch: Any, asked: int | None) -> int:
+    """The samples in a batch that has no indices of its own."""
+    shapes = [tensor.shape for tensor in batches.tensors(batch) if tensor.dim()]
+    count = Counter(shape[0] for shape in shapes).most_common(1)[0][0] if shapes else asked or 1
+    if asked and (count > asked or any(asked in shape[:2] for shape in shapes)):
+        return asked
+    return count

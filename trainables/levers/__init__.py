@@ -1,0 +1,61 @@
+"""The axes at work. A lever is a file with its axis's name, and any of these functions:
+
+- `watch(run)`, called in every trial before the training starts;
+- `apply(run, value)`, called then if the point gives a value and no placeholder carries it;
+- `observe(run)`, called after the timed window. It returns the value in effect, or None where there is nothing for
+  the axis to act on.
+
+They are called in the order of the axes' declarations, so a later lever wraps a model's call outside an earlier one.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from scalesweep.trainables.job import Invalid, Unsupported
+from scalesweep.vocabulary.axes import AXES, spell
+
+if TYPE_CHECKING:
+    from scalesweep.trainables.attach.run import Run
+
+
+def _functions(name: str) -> Iterator[tuple[str, Any]]:
+    for axis in (*AXES, "env"):
+        module = f"{__name__}.{axis}"
+        if importlib.util.find_spec(module) and (function := getattr(importlib.import_module(module), name, None)):
+            yield axis, function
+
+
+def apply(run: Run) -> None:
+    for _, watch in _functions("watch"):
+        watch(run)
+    for axis, act in _functions("apply"):
+        if (value := run.job.asked(axis)) is not None and axis not in run.job.passed:
+            act(run, value)
+
+
+def observe(run: Run) -> dict[str, Any]:
+    """What is in effect, by axis. A row must never carry a setting that the training did not run with."""
+    job, found = run.job, {}
+    for axis, look in _functions("observe"):
+        actual, asked = look(run), job.asked(axis) if axis in AXES else None
+        if actual is not None:
+            found[axis] = actual
+        if asked is None or asked == actual or not AXES[axis].matters({**job.settings, **found, axis: asked}):
+            continue
+        if actual is None:
+            run.flags.append(f"no_effect:{axis}")
+        else:
+            fix = "Check that the script honours its argument" if axis in job.passed else AXES[axis].remedy
+            raise Unsupported(f"The point has {axis}={spell(asked)}, but the training ran with {spell(actual)}. {fix}.")
+    return found
+
+
+def of_loader(run: Run, axis: str) -> Any:
+    """The training loader's own setting."""
+    if run.passes.current is None and axis in run.job.swept and axis not in run.job.passed:
+        raise Invalid(f"grid.{axis} cannot reach a script that has no DataLoader. Pass {{{axis}}} in `command`.")
+    return run.loaders.setting(axis)

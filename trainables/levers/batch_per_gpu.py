@@ -1,0 +1,27 @@
+"""The batch of each DataLoader that the script makes."""
+
+from typing import Any
+
+from torch.utils.data import BatchSampler
+
+from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.job import ONE_PROCESS
+from scalesweep.trainables.levers import of_loader
+
+
+def apply(run: Run, size: int) -> None:
+    if ONE_PROCESS in run.job.modes or run.job.settings["strategy"] == "dp":
+        size *= run.job.settings["gpus"]
+
+    def resize(arguments: dict[str, Any]) -> None:
+        if type(sampler := arguments.get("batch_sampler")) is BatchSampler:
+            sampler.batch_size = size
+        elif sampler is None and arguments.get("batch_size", 1) is not None:
+            arguments["batch_size"] = size
+
+    run.loaders.on_create.append(resize)
+
+
+def observe(run: Run) -> int:
+    of_loader(run, "batch_per_gpu")
+    return run.ledger.usual()[1] // run.ledger.cards

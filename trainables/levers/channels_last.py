@@ -1,0 +1,63 @@
+"""The memory format of each model's convolution weights, and of the images that it is given."""
+
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from scalesweep.trainables import batches
+from scalesweep.trainables.attach.models import Model
+from scalesweep.trainables.attach.run import Run
+
+
+def _layout(tensor: torch.Tensor, on: bool = True) -> torch.memory_format:
+    return batches.CHANNELS_LAST[tensor.dim()] if on else torch.contiguous_format
+
+
+def _is_image(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.dim() in batches.CHANNELS_LAST and leaf.layout is torch.strided
+
+
+def apply(run: Run, on: bool) -> None:
+    run.models.on_new.append(lambda model: _convert(run, model, on))
+    if on and run.job.command:
+        _forgive_views()
+
+
+def _convert(run: Run, model: Model, on: bool) -> None:
+    def arrange(leaf: Any) -> Any:
+        return leaf.contiguous(memory_format=_layout(leaf, on)) if _is_image(leaf) else leaf
+
+    weights, plain = list(filter(_is_image, model.module.parameters())), model.call
+    for weight in weights:
+        weight.data = weight.data.to(memory_format=_layout(weight, on))
+        for optimizer in run.steps.optimizers:  # a fused one needs the state that it has loaded in the same format
+            if state := optimizer.state.get(weight):
+                state.update(batches.map_leaves(arrange, state))
+    if weights:
+        model.call = lambda *args, **kwargs: plain(*batches.map_leaves(arrange, args), **batches.map_leaves(arrange, kwargs))
+
+
+def _forgive_views() -> None:
+    """`x.view(n, -1)` cannot flatten a channels-last tensor. `reshape`, which can, is the edit a user would make."""
+    plain = torch.Tensor.view
+
+    def view(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        try:
+            return plain(tensor, *args, **kwargs)
+        except (RuntimeError, ValueError):
+            if is_dynamo_compiling() or tensor.is_contiguous() or not args or isinstance(args[0], torch.dtype):
+                raise
+            return tensor.reshape(*args)
+
+    torch.Tensor.view = view  # type: ignore[method-assign, assignment]
+
+
+def observe(run: Run) -> bool | None:
+    images = list(filter(_is_image, run.weights()))
+    if not images:
+        return None if run.job.asked("channels_last") else False
+    telling = [each for each in images if each.is_contiguous() != each.is_contiguous(memory_format=_layout(each))]
+    if not telling:  # as of a 1x1 convolution, whose two formats differ in name alone
+        return all(each.stride(1) == 1 for each in images) and bool(run.job.asked("channels_last"))
+    return not any(each.is_contiguous() for each in telling)

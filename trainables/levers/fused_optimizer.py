@@ -1,0 +1,33 @@
+"""`fused=True` for each optimizer that has such a form."""
+
+from typing import Any
+
+from scalesweep.trainables.attach.run import Run
+
+
+def apply(run: Run, on: bool) -> None:
+    def convert() -> None:
+        """By now the weights are on their device, and any saved state has been loaded."""
+        for optimizer in run.steps.optimizers:
+            if "fused" in optimizer.defaults and _is_fused(optimizer) != on:
+                _switch(optimizer, on)
+
+    run.steps.on_first_backward.append(convert)
+
+
+def _switch(optimizer: Any, on: bool) -> None:
+    optimizer._step_supports_amp_scaling = on
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        group.update(fused=on or None, foreach=None)  # fused=False would turn the default foreach off too
+    for weight, state in optimizer.state.items():
+        if hasattr(state.get("step"), "to"):
+            state["step"] = state["step"].to(weight.device if on else "cpu")
+
+
+def _is_fused(optimizer: Any) -> bool:
+    return all(group.get("fused") for group in optimizer.param_groups)
+
+
+def observe(run: Run) -> bool:
+    able = [each for each in run.steps.stepped or run.steps.optimizers if "fused" in each.defaults]
+    return bool(able) and all(map(_is_fused, able))

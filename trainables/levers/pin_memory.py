@@ -1,0 +1,12 @@
+"""Whether the loader pins its batches."""
+
+from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.levers import of_loader
+
+
+def apply(run: Run, value: bool) -> None:
+    run.loaders.force("pin_memory", value)
+
+
+def observe(run: Run) -> bool | None:
+    return of_loader(run, "pin_memory")

@@ -1,0 +1,22 @@
+"""torch's threads. The rank starts with the count in its environment; the training may not change it."""
+
+import sys
+
+import torch
+
+from scalesweep.trainables.attach.patching import Function, around
+from scalesweep.trainables.attach.run import Run
+
+
+def apply(run: Run, count: int) -> None:
+    if torch.get_num_threads() != count:  # only then, since the call makes a pool that slows each worker's start
+        torch.set_num_threads(count)
+
+    @around(torch, "set_num_threads")
+    def set_threads(original: Function, asked: int) -> None:
+        if sys._getframe(2).f_globals["__name__"].startswith(("torch.", "scalesweep.")):  # as a loader's worker does
+            original(asked)
+
+
+def observe(run: Run) -> int:
+    return torch.get_num_threads()

@@ -1,0 +1,78 @@
+"""Experiments on the running training. Each takes one cost away, and the difference is that cost.
+
+The training cannot be asked to step. So an experiment is a generator, and each `yield` waits for one step to pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from scalesweep.trainables.attach import reporting
+from scalesweep.trainables.job import LOOK, Report
+from scalesweep.trainables.probes import costs, isolation, kernels
+from scalesweep.trainables.probes.replay import Replay, Stopwatch
+
+if TYPE_CHECKING:
+    from scalesweep.trainables.attach.run import Run
+
+
+def diagnose(run: Run, report: Report) -> Iterator[None]:
+    """Sends each finding at once, since a script may end, or refuse a replayed batch, at any step."""
+    for finding in _findings(run, report):
+        if finding is None:
+            yield
+        else:
+            report.figures |= finding
+            run.send(report)
+    report.final = True
+    run.send(report)
+    reporting.linger()
+
+
+def _findings(run: Run, report: Report) -> Iterator[dict[str, float | None] | None]:
+    device, figures, look = run.clock.device, report.figures, run.job.kind == LOOK
+    stopwatch, replay = Stopwatch(run, figures["step_ms"] / 1000), None
+    for optimizer in run.steps.stepped:  # the same few batches, or no exchange, must not lead the weights astray
+        for group in optimizer.param_groups:
+            if group.get("lr") is not None:
+                group["lr"] = group["lr"] * 0
+
+    if not run.ledger.by_inputs:
+        run.loaders.replay = replay = Replay()
+        yield  # in which it takes its batches
+        yield {"replay_host_ms": (yield from stopwatch.time_ms(replay.count()))}
+    if not look and device.type == "cuda":
+        yield {"kernel_ms": (yield from kernels.on_card(run, stopwatch.step_s, replay.count() if replay else 8))}
+    elif not look and not replay:
+        yield {"kernel_ms": (yield from kernels.on_cpu(run, stopwatch))}
+    if replay:
+        moved = device.type == "cuda" and replay.move(device)
+        placed = (yield from stopwatch.time_ms(replay.count())) if moved else figures["replay_host_ms"]
+        yield {"replay_device_ms": placed}
+    if look:
+        return
+    yield from _without_exchange(run, stopwatch, replay, figures)
+    report.diagnosed = True
+    if replay and replay.loader and not replay.is_resident:
+        yield costs.loading(run, replay.loader)
+    if device.type == "cuda":
+        yield {"matmul_tflop_per_s": costs.matmul_rate(run, figures["precision"])}
+    yield {}
+    if not figures["cuda_graphs"]:
+        yield {"step_tflop": (yield from costs.work_tflop())}
+
+
+def _without_exchange(
+    run: Run, stopwatch: Stopwatch, replay: Replay | None, figures: dict[str, float]
+) -> Iterator[dict[str, float | None] | None]:
+    if run.job.settings["gpus"] == 1:
+        yield {"replay_alone_ms": figures.get("replay_device_ms")}
+        return
+    count = replay.count() if replay else 1
+    if not replay:
+        yield {"replay_device_ms": (yield from stopwatch.time_ms(count))}
+    if isolation.isolate(run, replay):
+        alone = yield from stopwatch.time_ms(count)
+        again = (yield from stopwatch.time_ms(count)) if run.ledger.cards == 1 else alone
+        yield {"replay_alone_ms": alone, "replay_again_ms": again}

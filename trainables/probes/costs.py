@@ -1,0 +1,79 @@
+"""What a step's samples cost to load, how much arithmetic it is, and how much the card could do."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+if TYPE_CHECKING:
+    from scalesweep.trainables.attach.run import Run
+
+_LOAD_SECONDS = 0.1
+
+
+def loading(run: Run, loader: DataLoader[Any]) -> dict[str, float | None]:
+    """Loads samples as a worker would. Time that is not spent computing is spent waiting for storage."""
+    count, size = run.ledger.usual()
+    if loader.batch_sampler is None:
+        size = 1  # each item is a batch
+    dataset, samples = loader.dataset, count * size
+    source: Iterator[Any]
+    if isinstance(dataset, IterableDataset):
+        source = iter(dataset)
+        next(source, None)  # opening the stream is a cost of the epoch, not of a sample
+    elif loader.batch_size:
+        source = (dataset[random.randrange(len(dataset))] for _ in itertools.count())  # type: ignore[arg-type]
+    else:  # only its own sampler knows what an index is
+        indices = itertools.chain.from_iterable(loader.batch_sampler) if loader.batch_sampler else loader.sampler
+        source = (dataset[index] for index in indices)
+    threads = torch.get_num_threads()
+    if loader.num_workers:
+        torch.set_num_threads(1)
+    began, computing = time.monotonic(), time.thread_time()
+    loaded = []
+    for sample in source:
+        loaded.append(sample)
+        if len(loaded) == samples or time.monotonic() - began > _LOAD_SECONDS:
+            break
+    if not loaded:
+        return {}
+    if loader.batch_sampler is not None:
+        loader.collate_fn(loaded)
+    scale = 1000 * samples / len(loaded)
+    found = {"load_ms": (time.monotonic() - began) * scale, "load_cpu_ms": (time.thread_time() - computing) * scale}
+    if loader.num_workers:
+        torch.set_num_threads(threads)
+    return dict(found)
+
+
+def matmul_rate(run: Run, precision: str) -> float:
+    """TFLOP/s in the fastest arithmetic that the point allows."""
+    from scalesweep.trainables.levers.precision import AUTOCAST, uses_tf32
+
+    clock, size, count = run.clock, 4096, 10
+    if uses_tf32() == (True, False):
+        torch.backends.cuda.matmul.allow_tf32 = True
+    left, right = torch.randn(2, size, size, device=clock.device, dtype=AUTOCAST.get(precision, torch.float32))
+    left @ right
+    begin = clock.mark()
+    for _ in range(count):
+        left @ right
+    clock.wait(end := clock.mark())
+    return 2 * size**3 * count / clock.between(begin, end) / 1e12
+
+
+def work_tflop() -> Generator[None, None, float | None]:
+    """It comes last, since the counter does not suit every model, and then ends the training."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    eager = getattr(torch.compiler, "set_stance", contextlib.nullcontext)
+    with eager("force_eager"), FlopCounterMode(display=False) as counter:
+        yield
+    return counter.get_total_flops() / 1e12 or None

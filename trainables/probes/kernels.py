@@ -1,0 +1,77 @@
+"""How long the device really computes in a step."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from scalesweep.trainables.attach.patching import Function
+from scalesweep.trainables.probes.replay import Stopwatch
+
+if TYPE_CHECKING:
+    from scalesweep.trainables.attach.run import Run
+
+
+def on_card(run: Run, step_s: float, most: int) -> Generator[None, None, float | None]:
+    """Milliseconds in which some compute kernel ran, from a few profiled steps. None where it cannot be profiled."""
+    steps = int(run.peers.agree([max(1, min(most, int(0.1 / step_s)))])[0])
+    if torch.autograd._profiler_enabled():  # the script's own
+        return (yield from _pass(steps))
+    torch.cuda.synchronize()
+    run.passes.pauses.clear()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+        yield from _pass(steps)
+        torch.cuda.synchronize()
+    assert profiled.profiler and profiled.profiler.kineto_results
+    spans = sorted(
+        (event.start_ns(), event.start_ns() + event.duration_ns())
+        for event in profiled.profiler.kineto_results.events()
+        if event.device_type() == torch.autograd.DeviceType.CUDA
+        and event.device_index() == run.clock.device.index
+        and not getattr(event, "is_user_annotation", bool)()
+        and not event.name().startswith(("Memcpy HtoD", "Memcpy DtoH", "nccl"))
+    )
+    busy = reached = 0
+    for begin, end in spans:  # kernels on different streams overlap
+        busy += max(0, end - max(begin, reached))
+        reached = max(reached, end)
+    return busy / 1e6 / steps if spans and not run.passes.pauses else None
+
+
+def _pass(steps: int) -> Generator[None, None, None]:
+    for _ in range(steps):
+        yield
+
+
+def on_cpu(run: Run, stopwatch: Stopwatch) -> Generator[None, None, float | None]:
+    """Milliseconds in the models, backward passes and optimizers, for a script whose batches cannot be replayed."""
+    spent = 0.0
+    timing = False
+
+    def timed(plain: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal spent, timing
+            if timing or not torch.is_grad_enabled():
+                return plain(*args, **kwargs)
+            timing, began = True, time.monotonic()
+            try:
+                return plain(*args, **kwargs)
+            finally:
+                timing, spent = False, spent + time.monotonic() - began
+
+        return call
+
+    run.steps.backward = timed(run.steps.backward)
+    for model in run.models.all:
+        model.call = timed(model.call)
+    for optimizer in run.steps.stepped:
+        optimizer.step = timed(optimizer.step)  # type: ignore[method-assign]
+    steps = stopwatch.length()
+    yield
+    spent = 0
+    yield from _pass(steps)
+    return 1000 * spent / steps if run.models.trained() else None

@@ -1,0 +1,146 @@
+"""Steps on batches that are already loaded: the pace of a job that never waits for data."""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from scalesweep.trainables import batches
+from scalesweep.trainables.attach import reporting
+from scalesweep.trainables.attach.loaders import Tap
+from scalesweep.trainables.job import Report
+
+if TYPE_CHECKING:
+    from scalesweep.trainables.attach.run import Run
+
+SECONDS = 0.25
+_BYTES = 2**28
+_REHEARSAL_WORKERS = 4
+_TOO_SLOW = "It would not win even if it never waited for data."
+
+Held = list[tuple[Any, int]]  # batches, and their samples
+
+
+class Replay:
+    """Takes a few batches from each training loader, ends its workers, and hands those over in turn for ever."""
+
+    def __init__(self) -> None:
+        self.loader: DataLoader[Any] | None = None  # the first
+        self.is_resident = False
+        self.held: dict[Any, Held] = {}
+
+    def __call__(self, tap: Tap) -> tuple[Any, int]:
+        if (held := self.held.get(tap.record.identity)) is None:
+            if self.loader is None:
+                self.loader, self.is_resident = tap.loader, tap.record.settings["data"] == "device"
+            held = self.held[tap.record.identity] = self._take(tap)
+        held.append(held.pop(0))
+        return batches.map_leaves(_alias, held[-1][0]), held[-1][1]
+
+    def _take(self, tap: Tap) -> Held:
+        """Several if they come quickly, since shapes may vary from one to the next."""
+        held, deadline = [tap.fetch_any()], time.monotonic() + SECONDS
+        size = sum(tensor.numel() * tensor.element_size() for tensor in batches.tensors(held[0][0]))
+        while len(held) < 8 and (len(held) + 1) * size < _BYTES and time.monotonic() < deadline:
+            held.append(tap.fetch_any())
+        tap.close()
+        usual = tap.loader.batch_size
+        return [each for each in held if each[1] == usual] or held  # not an epoch's short last batch
+
+    def count(self) -> int:
+        return max(map(len, self.held.values()), default=1)
+
+    def change(self, how: Any) -> None:
+        for held in self.held.values():
+            held[:] = [(how(batch), size) for batch, size in held]
+
+    def move(self, device: torch.device) -> bool:
+        """Returns whether there was anything to move."""
+        there = all(tensor.device == device for tensor in batches.tensors(list(self.held.values())))
+        self.change(lambda batch: batches.to_device(batch, device))
+        return not (there and self.is_resident)
+
+
+def _alias(leaf: Any) -> Any:
+    """The training may reshape a batch in place, or move an object of its own."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().requires_grad_(leaf.requires_grad)
+    return copy.copy(leaf) if hasattr(leaf, "to") else leaf
+
+
+class Stopwatch:
+    def __init__(self, run: Run, step_s: float = math.inf) -> None:
+        self._run = run
+        self.step_s = step_s  # the latest known, from which the next timing takes its length
+
+    def length(self, period: int = 1) -> int:
+        """Steps, the same on all ranks."""
+        count = int(min(100, max(1, SECONDS / self.step_s)))
+        return int(self._run.peers.agree([count - count % period if count > period else count])[0])
+
+    def time_ms(self, period: int) -> Generator[None, None, float]:
+        """Milliseconds a step. The host is not made to wait between the trial step and the timed ones."""
+        clock, pauses = self._run.clock, self._run.passes.pauses
+        count = self.length(period)
+        yield
+        pauses.clear()
+        begin = clock.mark()
+        for _ in range(count):
+            yield
+        clock.wait(end := clock.mark())
+        paused = sum(clock.between(pause.begin, pause.end) for pause in pauses)
+        self.step_s = (clock.between(begin, end) - paused) / count
+        return 1000 * self.step_s
+
+
+class _Rehearsal(Replay):
+    """Its batches come from workers of its own, since a dataset may open files that a later fork must not share."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+        self.source: Any = None
+
+    def _take(self, tap: Tap) -> Held:
+        small = copy.copy(tap.loader)
+        vars(small).update(num_workers=min(small.num_workers, _REHEARSAL_WORKERS), prefetch_factor=1)
+        with self._run.loaders.unwatched():
+            self.source = iter(small)
+        taken = zip(range(max(2, small.num_workers)), self.source, strict=False)
+        if not (held := [(batch, small.batch_size or 1) for _, batch in taken]):
+            raise StopIteration
+        return held
+
+
+def rehearse(run: Run) -> None:
+    """Has a look warm up and replay before its own loader starts, and end there if it cannot win."""
+    run.loaders.replay = replay = _Rehearsal(run)
+    run.experiment = _rehearsal(run, replay)
+
+
+def _rehearsal(run: Run, replay: _Rehearsal) -> Iterator[None]:
+    replay.source = None  # not before the slow first step, in which the workers finish what they have begun
+    stopwatch, job, found = Stopwatch(run), run.job, run.figures
+    if not run.peers.agree([not _are_alike([batch for held in replay.held.values() for batch, _ in held])])[0]:
+        first = yield from stopwatch.time_ms(replay.count())
+        found["replay_host_ms"] = min(first, (yield from stopwatch.time_ms(replay.count())))
+        if {"data", "pin_memory"} & set(job.swept):
+            found["replay_device_ms"] = found["replay_host_ms"]
+            if job.device == "cuda" and replay.move(run.clock.device):
+                found["replay_device_ms"] = yield from stopwatch.time_ms(replay.count())
+        if not run.peers.agree([1000 * job.settings["global_batch"] / found["replay_host_ms"] >= job.prune_below])[0]:
+            run.send(Report(run.rank, "pruned", _TOO_SLOW, figures=found | reporting.describe(run.clock.device)))
+            reporting.linger()
+    run.loaders.replay = None
+
+
+def _are_alike(held: list[Any]) -> bool:
+    """Text and opaque objects may cost more in one batch than in the next, and a step may change the latter."""
+    shapes = {tuple(tensor.shape for tensor in batches.tensors(batch)) for batch in held}
+    return len(shapes) == 1 and all(isinstance(leaf, torch.Tensor | None) for leaf in batches.leaves(held))

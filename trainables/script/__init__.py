@@ -1,1 +1,0 @@
-"""Measures a training script from outside, without edits."""
