@@ -1,6 +1,7 @@
 """One run of a sweep, from a checked sweep file to published results."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -23,6 +24,7 @@ from scalesweep.sweeps.tracking import lock
 from scalesweep.sweeps.tracking import tracker as tracking
 from scalesweep.sweeps.tracking.publish import Result, publish
 from scalesweep.sweeps.tracking.record import Record
+from scalesweep.trainables.process import mounts
 from scalesweep.trainables.process.trial import Outcome
 from scalesweep.vocabulary.errors import InputError, SweepError, suggest
 
@@ -85,6 +87,13 @@ def _measure(
     if unnamed and nodes.usual and len(nodes.accelerators) > 1:
         progress.note(f"The cluster has {', '.join(nodes.accelerators)}. Using {nodes.usual}; see grid.accelerator.")
 
+    if record.inputs.is_unknown:
+        progress.note("The stored trials do not say which files they read. If you changed any, give another --out.")
+    if sweep.target.command and not sweep.side_effects:
+        progress.note("What the script writes is thrown away, and its trackers are off. --side-effects keeps both.")
+        for warning in filter(None, ray.ask(functools.partial(mounts.warning, sweep.target.folder)).values()):
+            progress.note(warning)
+
     runnable, settled = [], record.settled()
     for point in sweep.points:
         reason = point.conflict(nodes.device) or nodes.why_not(point.settings)
@@ -121,7 +130,7 @@ def _measure(
         tracker.log(task.name)
         return row
 
-    dispatcher = Dispatcher(sweep, schedule, ray, nodes, progress, save, seconds_left)
+    dispatcher = Dispatcher(sweep, schedule, ray, nodes, progress, save, seconds_left, record.store.manifest.sweep_id)
     if dispatcher.has_work():
         from scalesweep.sweeps.ray.adapter import drive  # Ray reads its settings on import, so not before `connect`
 

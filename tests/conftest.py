@@ -1,5 +1,6 @@
 import os
 import shutil
+import uuid
 from dataclasses import replace
 
 import pandas as pd
@@ -42,6 +43,8 @@ def trial(node, request, tmp_path):
     """
     device = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
 
+    sweep_id = uuid.uuid4().hex
+
     def run(function=None, params=None, *, shipped=None, script=None, probe=False, measure=None, job=None, **grid):
         what = {"command": script} if script else {"workload": shipped or f"{KNOWN}:{function}"}
         content = {"grid": grid if script else {"batch_per_gpu": 4} | grid, "params": params or {}}
@@ -49,7 +52,9 @@ def trial(node, request, tmp_path):
             content["grid"] = grid
         sweep = spec.load(what | content | {"measure": BRIEF | (measure or {})}, {})
         (point,) = sweep.points
-        job = replace(sweep.job(point, device, nodes=1), folder=str(tmp_path), probe=probe, **job or {})
+        job = replace(
+            sweep.job(point, device, nodes=1), folder=str(tmp_path), probe=probe, sweep_id=sweep_id, **job or {}
+        )
         seat = Seat(cards=("0",) * job.settings["gpus"] if device == "cuda" else (), port=host.free_port())
         outcome = run_trial(job, [node], [seat])
         print(outcome.status, outcome.error, outcome.flags, outcome.log[-3000:])

@@ -33,4 +33,4 @@ def memory() -> tuple[int, int]:
 
 
 def local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SCALESWEEP_LOCAL_RANKS", 1))
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SCALESWEEP_LOCAL_RANKS", "1"))

@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from scalesweep.trainables import batches
-from scalesweep.trainables import limits
+from scalesweep.trainables import batches, limits
 
 _CHUNK = 32
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-SEARCH, FIT = "search", "fit"
+SEARCH, FIT = "search", "fit"  # the kinds of trial that only serve to choose
 SLOWER = "The search tried it, and found a better point."
 FLAGS = {
     "unsteady": "The rate had not settled within the tolerance. Raise measure.max_seconds or repeats.",
@@ -28,8 +28,14 @@ FLAGS = {
     FIT: "A few steps, to see whether the batch trains. Put that batch in the grid for a figure.",
     "cut_short": "The search ended the trial early as clearly slower. Run the full grid for a firm figure.",
     "probes_failed": "The figure stands, but the diagnosis did not finish. Read the trial's log.",
-    "watched": "A script is seen from outside: transfer and communication are not told from the rest. "
-    "Write a Workload for the full split.",
+    "wrapped_in_ddp": "The script is a single process, so each GPU ran a copy, with its model in DDP and its loader "
+    "sharded. Make the same change to get this rate.",
+    "skipped_batches": "The script gave up some batches, as after running out of memory. They are not counted. "
+    "Try a smaller batch.",
+    "no_overlay": "The host allows no overlay, so the script's files were put back from copies. Check any that "
+    "another program or a C library writes.",
+    "watched": "The script's batches were not replayed, so transfer and communication are not known. "
+    "Run the sweep into a new folder.",
     "no_effect": "The setting named changes nothing on this device or model. Leave it out.",
 }
 _UNSOUND = "nonfinite_loss|skipped_steps|shared_card"

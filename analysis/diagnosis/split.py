@@ -7,27 +7,10 @@ PARTS = ("input", "transfer", "host", "compute", "communication")
 
 
 def diagnose(trials: pd.DataFrame) -> pd.DataFrame:
-    """For each trial: the share of the step in each part, and what follows from that. NaN without a diagnosis."""
-    step = trials["step_ms"]
-    # Each probe removes a cost, so none can truly be slower than the one before; noise may say otherwise.
-    # And without workers to compete for the cores, input costs no more than the wait: the rest is the host's drift.
-    unaided = (trials["workers"].fillna(0) == 0).astype(bool)
-    least = (step - trials["wait_ms"] - trials["restart_ms"]).where(unaided, 0)
-    fed = np.minimum(np.maximum(trials["replay_host_ms"], least), step)
-    placed = fed * np.minimum(trials["replay_device_ms"] / trials["replay_host_ms"], 1)
-    alone = placed * np.minimum(trials["replay_alone_ms"] / trials["replay_device_ms"], 1)
-
-    # A script has no replays. Waiting for data costs only as much as the card did not spend on queued kernels.
-    watched = trials["flags"].fillna("").str.contains("watched")
-    on_cpu = trials["device"] == "cpu"
-    working = np.maximum(step - trials["wait_ms"], trials["kernel_ms"].mask(on_cpu, 0)).clip(upper=step)
-    fed, placed, alone = (times.mask(watched, working) for times in (fed, placed, alone))
-
-    compute = np.minimum(trials["kernel_ms"], alone).mask(on_cpu, alone)
-    parts = pd.DataFrame(
-        dict(zip(PARTS, (step - fed, fed - placed, alone - compute, compute, placed - alone), strict=True))
-    )
-    known = parts.notna().all(axis=1)
+    """For each trial: the share of the step in each part, and what follows from that. NaN where unmeasured."""
+    step, parts = trials["step_ms"], _parts(trials)
+    largest = parts.max(axis=1)
+    known = (largest > 0) & (largest >= step - parts.sum(axis=1))  # or the largest may be among the unmeasured
     parts = parts.where(known)
     bottleneck = parts.fillna(0).idxmax(axis=1).where(known)
     by_input = bottleneck == "input"
@@ -44,5 +27,30 @@ def diagnose(trials: pd.DataFrame) -> pd.DataFrame:
         bottleneck=bottleneck,
         headroom=(step / cured).where(known & (cured > 0.01 * step)),
         input_cause=cause.where(parts["input"] > 0.1 * step),
-        workers_needed=np.ceil(trials["load_ms"] / fed).where(trials["data"] == "loader"),
+        workers_needed=np.ceil(trials["load_ms"] / (step - parts["input"])).where(trials["data"] == "loader"),
     )
+
+
+def _parts(trials: pd.DataFrame) -> pd.DataFrame:
+    step, kernels, replayed = trials["step_ms"], trials["kernel_ms"], trials["replay_host_ms"]
+    on_cpu, lone = trials["device"] == "cpu", (trials["gpus"] == 1).astype(bool)
+    # Each probe removes a cost, so none can truly be slower than the one before; noise may say otherwise.
+    # And without workers to compete for the cores, input costs no more than the wait: the rest is the host's drift.
+    unaided = (trials["workers"].fillna(0) == 0).astype(bool)
+    least = (step - trials["wait_ms"] - trials["restart_ms"]).where(unaided, 0)
+    fed = np.minimum(np.maximum(replayed, least), step)
+    placed = fed * np.minimum(trials["replay_device_ms"] / replayed, 1)
+
+    # Batches that come from no DataLoader cannot be replayed, so making and moving them is part of the host's time.
+    own_batches = replayed.isna() & kernels.notna()
+    # Nor were those of rows flagged `watched`. Their wait costs as much as the card did not spend on queued kernels.
+    watched = trials["flags"].fillna("").str.contains("watched")
+    working = np.maximum(step - trials["wait_ms"], kernels.mask(on_cpu, 0)).clip(upper=step)
+    fed = fed.mask(watched, working)
+    together = placed.mask(own_batches, step).mask(watched, working)
+
+    alone = (together * np.minimum(trials["replay_alone_ms"] / trials["replay_device_ms"], 1)).mask(lone, together)
+    own = alone.mask(watched, working)
+    compute = np.minimum(kernels, own.fillna(together)).mask(on_cpu & (watched | ~own_batches), own)
+    times = step - fed, fed - placed, own - compute, compute, together - alone
+    return pd.DataFrame(dict(zip(PARTS, times, strict=True)))

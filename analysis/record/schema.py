@@ -6,9 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from scalesweep.vocabulary.axes import AXES, PARAM, spell
+from scalesweep.vocabulary.axes import AXES, ENV, PARAM, spell
 
 FORMAT_VERSION = 1
+THREADS_SET = "threads_set"  # a column only where the grid has `threads`, which otherwise just follows from `gpus`
 
 Row = dict[str, Any]
 Columns = Mapping[str, tuple[type, str]]
@@ -25,14 +26,14 @@ IDENTITY: Columns = {
 FIGURES: Columns = {
     "samples_per_s": (float, "over all ranks, as a long run would see it"),
     "steps_per_s": (float, "optimizer steps"),
-    "tokens_per_s": (float, "where the workload gives `tokens_per_sample`"),
+    "tokens_per_s": (float, "where the model is given rows of token ids, or the workload gives `tokens_per_sample`"),
     "step_ms": (float, "mean step, with its share of epoch restarts"),
     "wait_ms": (float, "mean time a step spent fetching batches"),
     "restart_ms": (float, "the part of `step_ms` that is epoch restarts"),
     "epoch_samples": (float, "samples in an epoch, where known"),
     "warmup_s": (float, "time in warm-up steps"),
-    "validation_s": (float, "a script's validation pauses, left out of the rate"),
-    "checkpoint_s": (float, "a script's checkpoint pauses, left out of the rate"),
+    "validation_s": (float, "validation pauses, left out of the rate"),
+    "checkpoint_s": (float, "checkpoint pauses, left out of the rate"),
     "peak_memory_gib": (float, "steady peak of the fullest rank: tensors on the card, or resident memory on CPU"),
     "warmup_peak_memory_gib": (float, "the same during warm-up"),
     "card_memory_gib": (float, "the card's capacity"),
@@ -46,7 +47,10 @@ PROBES: Columns = {
     "replay_host_ms": (float, "step on batches already in host memory"),
     "replay_device_ms": (float, "step on batches already on the device"),
     "replay_alone_ms": (float, "the same without gradient exchange, on the slowest rank"),
-    "kernel_ms": (float, "time the card spent in compute kernels per step"),
+    "kernel_ms": (
+        float,
+        "a step's time in compute kernels; on CPU without a loader, in the model and optimizer",
+    ),
     "load_ms": (float, "time one process needs to load a step's samples"),
     "load_cpu_ms": (float, "the part of `load_ms` spent computing"),
     "step_tflop": (float, "work of a step per GPU, by `FlopCounterMode`"),
@@ -118,14 +122,16 @@ def text(value: object) -> str:
 
 
 def setting_names(columns: Iterable[str]) -> list[str]:
-    return [name for name in columns if name in AXES or name.startswith(PARAM)]
+    names = list(columns)
+    axes = AXES.keys() if THREADS_SET in names else AXES.keys() - {"threads"}
+    return [name for name in names if name in axes or name.startswith((PARAM, ENV))]
 
 
 def trials_table(rows: Sequence[Row]) -> pa.Table:
     def typed(columns: Columns) -> dict[str, pa.Array]:
         return {field.name: pa.array([row.get(field.name) for row in rows], field.type) for field in _fields(columns)}
 
-    params = dict.fromkeys(name for row in rows for name in row if name.startswith(PARAM))
+    params = dict.fromkeys(name for row in rows for name in row if name.startswith((PARAM, ENV, THREADS_SET)))
     return pa.table(
         typed(IDENTITY)
         | typed({axis.name: (axis.kind, axis.meaning) for axis in AXES.values()})

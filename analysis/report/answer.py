@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from scalesweep.analysis.diagnosis import advice
-from scalesweep.analysis.diagnosis.flags import SEARCH, SLOWER, has, sound
+from scalesweep.analysis.diagnosis.flags import SEARCH, has, sound
 from scalesweep.analysis.record.store import Manifest
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.scale.series import WORTHWHILE, scaling
@@ -26,7 +26,8 @@ def answer(summary: pd.DataFrame, manifest: Manifest) -> dict[str, str]:
     points = points.sort_values("gpu_hours_per_million", kind="stable") if by_cost else points
     best = _plain(points.iloc[0])
     place = "CPU ranks, not GPUs" if best["device"] == "cpu" else best["card"]
-    searched = summary["error"].isin([SLOWER]).any() and not has(best, SEARCH)
+    outrun = (summary["status"] == "pruned") & (summary["looks"] > 0)
+    searched = bool(outrun.any()) and not has(best, SEARCH)
     found = {
         "Cheapest" if by_cost else "Fastest": f"{best['label']}: {_speed(best)} on {place}.",
         "How sure": _searched(best, summary, by_cost) if searched else _certainty(points, by_cost),

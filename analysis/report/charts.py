@@ -71,7 +71,7 @@ def breakdown(summary: pd.DataFrame) -> Figure | None:
     figure = Figure((6, 0.6 + 0.42 * len(points)))
     axes, left = figure.subplots(), np.zeros(len(points))
     for part in PARTS:
-        width = (100 * points[f"{part}_ms"] / points["step_ms"]).to_numpy(float)
+        width = (100 * points[f"{part}_ms"] / points["step_ms"]).fillna(0).to_numpy(float)
         bars = axes.barh(range(len(points)), width, 0.7, left, label=part)
         left = left + width
     axes.set_yticks(range(len(points)), [_short(text) for text in labels(points, swept(summary))])

@@ -7,6 +7,7 @@ from scalesweep.analysis.diagnosis.split import PARTS
 from scalesweep.analysis.record.schema import ENVIRONMENT, setting_names
 from scalesweep.analysis.stats import intervals
 from scalesweep.analysis.stats.influence import labels, swept, verdict
+from scalesweep.vocabulary.axes import AXES
 from scalesweep.vocabulary.errors import InputError
 
 _BLAME = {
@@ -26,6 +27,8 @@ def compare(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
     in B). `changed` is the part of the step that moved most, by `changed_ms`.
     """
     names = [name for name in setting_names(a.columns) if name in b and name not in ("accelerator", "nodes")]
+    # One side may come from a release that did not observe an axis.
+    names = [name for name in names if name not in AXES or (a[name].notna().any() and b[name].notna().any())]
     for extra in ("nodes", "card"):  # these count only where a sweep itself varies them
         if any(side.duplicated(names).any() and side[extra].nunique() > 1 for side in (a, b)):
             names.append(extra)
@@ -41,7 +44,7 @@ def compare(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
 
     ratio, low, high = intervals.ratio(right, left, jointly=True)
     moved = pd.DataFrame({part: right[f"{part}_ms"] - left[f"{part}_ms"] for part in PARTS})
-    changed = moved.abs().fillna(0).idxmax(axis=1)
+    changed = moved.abs().fillna(-1).idxmax(axis=1)
     working = shared.isin(sound(right).index)
     return pd.DataFrame(
         {
@@ -52,7 +55,7 @@ def compare(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
             "ratio_low": low,
             "ratio_high": high,
             "verdict": [verdict(*ends) if ok else "broken" for *ends, ok in zip(low, high, working, strict=True)],
-            "changed": changed.where(moved.notna().all(axis=1)),
+            "changed": changed.where(moved.notna().any(axis=1)),
             "changed_ms": [moved.at[key, part] for key, part in changed.items()],
         }
     ).reset_index(drop=True)

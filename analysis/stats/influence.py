@@ -8,7 +8,7 @@ import pandas as pd
 from scalesweep.analysis.diagnosis.flags import sound
 from scalesweep.analysis.record.schema import setting_names
 from scalesweep.analysis.stats import intervals
-from scalesweep.vocabulary.axes import BATCH_AXES, PARAM, label, spell
+from scalesweep.vocabulary.axes import BATCH_AXES, ENV, PARAM, label, spell
 
 _COLUMNS = ["axis", "value", "against", "pairs", "ratio", "ratio_low", "ratio_high", "verdict", "depends_on", "detail"]
 _INTERACTION = 1.05  # effects closer than this are not worth telling apart, however certain
@@ -20,7 +20,7 @@ def swept(summary: pd.DataFrame, skipped: bool = False) -> list[str]:
     names = [
         name
         for name in (*setting_names(summary.columns), "card")
-        if summary[name].nunique(dropna=not name.startswith(PARAM)) > 1
+        if summary[name].nunique(dropna=not name.startswith((PARAM, ENV))) > 1
     ]
     kinds = set(summary["scaling"])
     follows = ["card"] * ("accelerator" in names)

@@ -7,7 +7,7 @@ import pandas as pd
 from scalesweep.analysis.diagnosis import split
 from scalesweep.analysis.diagnosis.flags import SEARCH, SLOWER, sound
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, Columns, setting_names
+from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, THREADS_SET, Columns, setting_names
 from scalesweep.analysis.record.store import Store
 from scalesweep.analysis.scale import series
 from scalesweep.analysis.stats import intervals
@@ -20,14 +20,18 @@ DERIVED: Columns = {
     "repeats": (int, "trials behind the figure"),
     "samples_per_s_low": (float, "95% interval over the repeats, with `_high`; null for one repeat"),
     "samples_per_s_sd": (float, "standard deviation over the repeats"),
+    "looks": (int, "brief trials that `search: best` gave the point"),
     "search_samples_per_s": (float, "what `search: best` saw in its brief looks; rough"),
     "speedup": (float, "against the same settings on `baseline_gpus`, with `_low` and `_high`"),
     "efficiency": (float, "speed-up over the growth in GPUs, 1 is ideal; with `_low` and `_high`"),
     "speedup_scaling": (str, "the series those two come from"),
-    "bottleneck": (str, "the largest of the next five, which add up to `step_ms`"),
+    "bottleneck": (
+        str,
+        "the largest of the next five, which add up to `step_ms`; a part that was not measured is null",
+    ),
     "input_ms": (float, "waiting for the loader"),
     "transfer_ms": (float, "copying batches to the card"),
-    "host_ms": (float, "the card idle while Python works"),
+    "host_ms": (float, "the card idle while Python works; without a DataLoader, making the batch too"),
     "compute_ms": (float, "kernels; on CPU, the whole step on a ready batch"),
     "communication_ms": (float, "exchange between GPUs that compute does not hide"),
     "ceiling_samples_per_s": (float, "the rate if the bottleneck were gone; null if nothing else would limit it"),
@@ -70,18 +74,20 @@ def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> 
     measured = ok.groupby("key")
 
     described = ["sweep", "point", *setting_names(trials.columns), "scaling", "status", "error", "device"]
-    points = best.groupby("key")[described].first()
+    points = best.groupby("key")[described + [THREADS_SET] * (THREADS_SET in trials)].first()
     rate = measured["samples_per_s"].agg(["mean", "std", "count"]).reindex(points.index)
     points["repeats"] = rate["count"].fillna(0).astype(int)
     points["samples_per_s"] = rate["mean"]
     low, high = intervals.mean_interval(rate["mean"], rate["std"], rate["count"])
     points = points.assign(samples_per_s_low=low, samples_per_s_high=high, samples_per_s_sd=rate["std"])
+    points["looks"] = looks.groupby(trials["key"]).sum().astype(int)
     points["search_samples_per_s"] = trials.groupby("key")["look"].mean()
     points = points.join(measured[[name for name in FIGURES if name != "samples_per_s"]].mean())
     points[_PEAKS] = measured[_PEAKS].max()
     points["step_ms"] = 1000 / points["steps_per_s"]
     points["flags"] = _flags(trials, points)
-    points = points.join(best.groupby("key")[list(ENVIRONMENT)].first()).join(measured[list(PROBES)].first())
+    environment = [name for name in ENVIRONMENT if name not in points]
+    points = points.join(best.groupby("key")[environment].first()).join(measured[list(PROBES)].first())
     points = points.join(series.own_gains(points))
     points = _with_costs(_with_diagnosis(points, ok), price_per_gpu_hour)
     return points.sort_values("samples_per_s", ascending=False, kind="stable").reset_index(drop=True)

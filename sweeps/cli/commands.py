@@ -31,16 +31,16 @@ Results = Annotated[str, typer.Argument(metavar="DIR", help="A sweep's results."
 _PLANNED_ROWS = 200
 
 
-def _load(words: list[str], assignments: list[str] | None) -> spec.Sweep:
-    overrides = spec.parse_overrides(assignments or [])
+def _load(words: list[str], assignments: list[str] | None, side_effects: bool = False) -> spec.Sweep:
+    overrides = {"side_effects": True} if side_effects else {}
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     files = words[: len(words) - len(command)]
     if len(files) > 1:
         raise InputError(f"Give one sweep, not {len(files)}. A command goes after --, as in: -- python train.py")
     if files:
-        return spec.load(files[0], overrides | ({"command": command} if command else {}))
-    name = next((Path(word).stem for word in command if word.endswith(".py")), Path(command[0]).name)
-    return spec.load({"name": name, "command": command}, overrides)
+        return spec.load(files[0], overrides | ({"command": command} if command else {}), assignments or [])
+    name = next((Path(word).stem for word in command if word.endswith((".py", ".ipynb"))), Path(command[0]).name)
+    return spec.load({"name": name, "command": command}, overrides, assignments or [])
 
 
 @app.command()
@@ -55,9 +55,12 @@ def run(
     mlflow: Annotated[
         str | None, typer.Option(metavar="URI", help="Default: $MLFLOW_TRACKING_URI, or mlflow.db.")
     ] = None,
+    side_effects: Annotated[
+        bool, typer.Option("--side-effects", help="Let the script really write its files and log to its trackers.")
+    ] = False,
 ) -> None:
     """Run what is missing of a sweep, and print the answer."""
-    loaded = _load(sweep, assignments)
+    loaded = _load(sweep, assignments, side_effects)
     from scalesweep.sweeps.runner import execute
 
     if "working_dir_files" in Path.cwd().parts:  # a Ray job's folder is temporary, and results must outlast it

@@ -4,28 +4,26 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from scalesweep.sweeps.config import launchers, values
 from scalesweep.sweeps.config.target import Params, Target, existing, module_file, reached, syntax
-from scalesweep.trainables.script.start import RANKED
+from scalesweep.trainables.attach import notebook
 from scalesweep.vocabulary.axes import AXES, BATCH_AXES, DEFAULT_BATCH_PER_GPU, PARAM, Settings, spell
 from scalesweep.vocabulary.errors import InputError, suggest
 
 _PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([A-Za-z_]\w*)\}")  # {{name}} is a literal {name}
-_FROM_OUTSIDE = {"gpus", "nodes", "accelerator", "cudnn_benchmark", "precision", "workers", "pin_memory"}
-_FROM_OUTSIDE |= {"persistent_workers", "prefetch_factor", *BATCH_AXES}
 _SHELL = {"|", "||", "&&", ";", "&", ">", ">>", "<", "2>", "2>&1"}
-_TORCHRUN_SWITCHES = {"--standalone", "--use-env", "--virtual-local-rank"}
 
 
 def script(command: str | list[str], folder: Path, axes: Params, params: Params) -> tuple[Target, Params]:
     """The target, and the axes with a default for each placeholder that the grid leaves out."""
-    words = _split(command)
-    words, mode, ranks = _without_torchrun(words)
+    launch = launchers.read(_split(command), "gpus" in axes)
+    words = launch.words
     names = list(dict.fromkeys(match[2] for word in words for match in _PLACEHOLDER.finditer(word) if match[2]))
-    axes = ({"gpus": [ranks]} if ranks else {}) | axes
+    axes = {name: [count] for name, count in (("gpus", launch.gpus), ("nodes", launch.nodes)) if count} | axes
     for name in names:
         if name not in AXES and name not in params:
             raise InputError(
@@ -42,25 +40,25 @@ def script(command: str | list[str], folder: Path, axes: Params, params: Params)
             raise InputError(f"params.{name}: that is an axis. Move it under `grid:`.")
         if name not in names:
             raise InputError(f"params.{name}: it cannot reach the script. Pass {{{name}}} in `command`, or remove it.")
-    for name, values in axes.items():
-        if name not in names and (name not in _FROM_OUTSIDE or {"fp16", "bf16"} & set(values)):
-            what = "fp16 and bf16" if name == "precision" else "it"
-            raise InputError(
-                f"grid.{name}: {what} cannot be applied from outside a script. Pass {{{name}}} in `command`."
-            )
+    for name in axes:
+        if name not in names and not AXES[name].outside:
+            raise InputError(f"grid.{name}: only the script's own loop can change it. Pass {{{name}}} in `command`.")
     passed = [name for name in names if name in AXES] + list(BATCH_AXES) * bool(set(names) & set(BATCH_AXES))
     text = command if isinstance(command, str) else shlex.join(command)
-    return Target(text, folder, _sources(words, folder), command=tuple(words), passed=tuple(passed), mode=mode), axes
+    sources = _sources(words, folder)
+    return Target(text, folder, sources, command=tuple(words), passed=tuple(passed), modes=launch.modes), axes
 
 
-def fill(words: Sequence[str], settings: Settings) -> tuple[str, ...]:
+def fill(words: Sequence[str], settings: Settings, spelling: Mapping[str, str] | None = None) -> tuple[str, ...]:
     """Each word stays one argument, whatever the values hold."""
 
     def value(match: re.Match[str]) -> str:
         if match[1]:
             return f"{{{match[1]}}}"
-        found: Any = settings[match[2] if match[2] in AXES else PARAM + match[2]]
-        return ",".join(map(spell, found)) if isinstance(found, list) else spell(found)
+        if match[2] in AXES:
+            return spell(settings[match[2]])
+        found: Any = settings[PARAM + match[2]]
+        return (spelling or {}).get(values.key(match[2], found)) or values.word(found)
 
     return tuple(_PLACEHOLDER.sub(value, word) for word in words)
 
@@ -79,31 +77,24 @@ def _split(command: str | list[str]) -> list[str]:
     return list(words)
 
 
-def _without_torchrun(words: list[str]) -> tuple[list[str], str | None, int | None]:
-    """The sweep starts the ranks itself. Returns the script's own command, the way to start it, and its rank count."""
-    if Path(words[0]).name == "torchrun":
-        rest = words[1:]
-    elif words[1:3] == ["-m", "torch.distributed.run"]:
-        rest = words[3:]
-    else:
-        return words, None, None
-    python, ranks = ["python"], None
-    while rest and rest[0].startswith("-"):
-        option, has_value, value = rest.pop(0).partition("=")
-        option = option.replace("_", "-")
-        if option in ("-m", "--module", "--no-python"):
-            python = [] if option == "--no-python" else ["python", "-m"]
-        elif option not in _TORCHRUN_SWITCHES and not has_value and rest:
-            value = rest.pop(0)
-        ranks = int(value) if option.startswith("--nproc") and value.isdigit() else ranks
-    if not rest:
-        raise InputError("command: torchrun is given no script. Add one.")
-    return python + rest, RANKED, ranks
+def _notebook(path: Path) -> Path:
+    try:
+        cells = notebook.cells(path)
+    except (ValueError, LookupError, TypeError, OSError) as error:
+        raise InputError(f"{path} cannot be read as a notebook ({error!r}). Save it again from Jupyter.") from None
+    for number, cell in enumerate(cells, 1):
+        try:
+            compile(notebook.python(cell), path.name, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError) as error:
+            raise InputError(f"{path}: code cell {number} cannot run as Python: {error}. Fix or remove it.") from None
+    return path
 
 
 def _sources(words: list[str], folder: Path) -> tuple[Path, ...]:
     """The script with its imports, and the small text files that the command names, such as a configuration."""
     program = words[0]
+    if program.endswith(".ipynb"):
+        return (_notebook(existing(folder, program, "command")),)
     places = [str(Path(sys.executable).parent), None]
     if program not in ("python", "python3") and not any(
         shutil.which(str(folder / program) if "/" in program else program, path=place) for place in places

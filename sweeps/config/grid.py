@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from scalesweep.vocabulary.axes import AXES, BATCH_AXES, DEFAULT_BATCH_PER_GPU, PARAM, Settings, label
+from scalesweep.vocabulary.axes import AXES, BATCH_AXES, DEFAULT_BATCH_PER_GPU, ENV, PARAM, Settings, label
 from scalesweep.vocabulary.errors import InputError
 
 MAX_TRIALS = 100_000
@@ -20,7 +20,7 @@ Values = Mapping[str, Sequence[Any]]
 
 @dataclass(frozen=True)
 class Point:
-    settings: Settings  # every axis, and each parameter as param_<name>
+    settings: Settings  # every axis, each parameter as param_<name>, and each variable as env_<name>
     scaling: str
     scripted: bool = False  # an axis left out is the script's own choice, which is not the same as the default
 
@@ -39,7 +39,14 @@ class Point:
 
     @property
     def params(self) -> dict[str, Any]:
-        return {name.removeprefix(PARAM): value for name, value in self.settings.items() if name not in AXES}
+        return self._named(PARAM)
+
+    @property
+    def variables(self) -> dict[str, str | None]:
+        return self._named(ENV)
+
+    def _named(self, prefix: str) -> dict[str, Any]:
+        return {name.removeprefix(prefix): value for name, value in self.settings.items() if name.startswith(prefix)}
 
     @functools.cached_property
     def family(self) -> str:
@@ -55,21 +62,14 @@ class Point:
     def conflict(self, device: str | None = None) -> str | None:
         """Why these settings cannot work together, on any cluster."""
         s = self.settings
-        several, nodes = s["gpus"] > 1, s["nodes"] or 1
+        nodes = s["nodes"] or 1
         if s["global_batch"] and not s["batch_per_gpu"]:
             parts = f"{s['gpus']} GPUs" + (f" and {s['accumulate']} passes" if (s["accumulate"] or 1) > 1 else "")
             return f"A global batch of {s['global_batch']} does not divide over {parts}. Use a multiple."
         if s["gpus"] % nodes:
             return f"gpus={s['gpus']} does not divide over nodes={nodes}. Use a multiple."
-        if several and s["strategy"] == "dp":
-            clash = "nodes" if nodes > 1 else next((name for name in ("sync_batchnorm", "compile") if s[name]), None)
-            if clash or device == "cpu":
-                return f"DataParallel does not work {f'with {clash}' if clash else 'on CPU ranks'}. Use strategy: ddp."
-        if several and s["strategy"] == "fsdp" and s["channels_last"]:
-            return "FSDP cannot shard channels-last weights. Use strategy: ddp."
-        if several and s["sync_batchnorm"] and device == "cpu":
-            return "SyncBatchNorm does not work on CPU ranks. Run it on GPUs."
-        return None
+        in_use = (axis for axis in AXES.values() if s[axis.name] and axis.matters(s))
+        return next(filter(None, (axis.conflict(s, device) for axis in in_use)), None)
 
 
 def _batches(settings: Settings, held: str, size: Any) -> dict[str, Any]:
@@ -81,21 +81,26 @@ def _batches(settings: Settings, held: str, size: Any) -> dict[str, Any]:
     return {"global_batch": size, "batch_per_gpu": None if size % passes else size // passes}
 
 
-def expand(axes: Values, params: Values, exclude: Sequence[Values], repeats: int, leave_open: bool) -> list[Point]:
-    """The points in the file's order. With `leave_open`, an axis that is not given is None instead of its default."""
+def expand(
+    axes: Values, others: Sequence[Sequence[Settings]], exclude: Sequence[Values], repeats: int, leave_open: bool
+) -> list[Point]:
+    """The points in the file's order. With `leave_open`, an axis that is not given is None instead of its default.
+
+    Each of `others` is one more dimension: the choices for a parameter, or for one or several variables.
+    """
     defaults = {name: None if leave_open and name != "gpus" else axis.default for name, axis in AXES.items()}
     batches = [(held, size) for held in axes if held in BATCH_AXES for size in axes[held]]
-    lists = {"batch": batches or [("batch_per_gpu", None if leave_open else DEFAULT_BATCH_PER_GPU)]}
-    lists |= {name: list(values) for name, values in axes.items() if name not in BATCH_AXES}
-    lists |= {PARAM + name: list(values) for name, values in params.items()}
-    if (count := repeats * math.prod(map(len, lists.values()))) > MAX_TRIALS:
+    batches = batches or [("batch_per_gpu", None if leave_open else DEFAULT_BATCH_PER_GPU)]
+    lists = [[{name: value} for value in values] for name, values in axes.items() if name not in BATCH_AXES]
+    dimensions: list[Sequence[Any]] = [batches, *lists, *others]
+    if (count := repeats * math.prod(map(len, dimensions))) > MAX_TRIALS:
         raise InputError(
             f"grid: it has {count:,} trials, and the limit is {MAX_TRIALS:,}. Sweep fewer values at a time."
         )
 
     points: dict[str, Point] = {}
-    for (held, size), *values in itertools.product(*lists.values()):
-        settings = defaults | dict(zip(list(lists)[1:], values, strict=True))
+    for (held, size), *choices in itertools.product(*dimensions):
+        settings = defaults | {name: value for choice in choices for name, value in choice.items()}
         settings |= _batches(settings, held, size)
         if any(all(settings[name] in listed for name, listed in rule.items()) for rule in exclude):
             continue

@@ -1,24 +1,22 @@
 """The sweep file: what it may hold, and errors that name the key and the fix."""
 
 import copy
-import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from scalesweep.sweeps.config import command, grid, target, yaml_text
+from scalesweep.sweeps.config import command, grid, target, values, yaml_text
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.trainables.job import Job, Measure
-from scalesweep.vocabulary.axes import AXES, PARAM, Axis
+from scalesweep.vocabulary.axes import AXES, PARAM
 from scalesweep.vocabulary.errors import InputError, suggest
 
 STUDIES = Path(__file__).parents[1] / "studies"
-_SWITCHES = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
 
 def _no_switch(value: Any) -> Any:
@@ -45,17 +43,23 @@ class _Measure(_Section):
     timeout_seconds: _Positive = Measure.timeout_seconds
 
 
-class _File(_Section):
-    name: Annotated[str, Field(min_length=1, max_length=200)]
-    workload: str | None = None
+class _Typed(_Section, extra="ignore"):
+    """The keys whose numbers and switches can reach a script. They are also read as text, just as they were typed."""
+
     command: str | list[str] | None = None
     grid: dict[str, Any] = {}
     params: dict[str, Any] = {}
     exclude: Annotated[list[dict[str, Any]], BeforeValidator(lambda one: [one] if isinstance(one, dict) else one)] = []
+
+
+class _File(_Typed, extra="forbid"):
+    name: Annotated[str, Field(min_length=1, max_length=200)]
+    workload: str | None = None
     repeats: _Count = 3
     measure: _Measure = _Measure()
     diagnose: bool = True
     pack: bool = False
+    side_effects: bool = False
     price_per_gpu_hour: _Positive | None = None
     search: Annotated[Literal["grid", "best"], _Lowered] = "grid"
     objective: Annotated[Literal["throughput", "cost"], _Lowered] = "throughput"
@@ -72,6 +76,7 @@ class Sweep:
     measure: Measure
     diagnose: bool
     pack: bool
+    side_effects: bool
     price_per_gpu_hour: float | None
     search: str
     objective: str
@@ -86,10 +91,12 @@ class Sweep:
             folder=str(self.target.folder),
             workload=self.target.workload,
             params={**self.target.fixed, **point.params},
-            command=command.fill(self.target.command, settings),
+            command=command.fill(self.target.command, settings, self.target.spelling),
+            variables=point.variables,
             passed=self.target.passed,
             measure=self.measure,
-            mode=self.target.mode,
+            modes=self.target.modes,
+            side_effects=self.side_effects,
         )
 
 
@@ -97,19 +104,24 @@ def studies() -> list[str]:
     return sorted(path.stem for path in STUDIES.glob("*.yaml"))
 
 
-def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
+def _assigned(assignments: Sequence[str], as_typed: bool = False) -> dict[str, Any]:
     overrides = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not all(key.strip().split(".")):
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in --set 'grid.gpus=[1,2]'.")
-        overrides[key.strip()] = yaml_text.parse(value, f"--set {key}")
+        overrides[key.strip()] = yaml_text.parse(value, f"--set {key}", as_typed)
     return overrides
 
 
-def load(sweep: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any]) -> Sweep:
+def load(
+    sweep: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any], assignments: Sequence[str] = ()
+) -> Sweep:
+    """`assignments` are overrides as `--set` takes them."""
+    changes, typed_changes = (_assigned(assignments, as_typed) | dict(overrides) for as_typed in (False, True))
     if isinstance(sweep, Mapping):
-        content, source, name, folder = copy.deepcopy(dict(sweep)), "the sweep", "sweep", Path.cwd()
+        content, typed = copy.deepcopy(dict(sweep)), copy.deepcopy(dict(sweep))
+        source, name, folder = "the sweep", "sweep", Path.cwd()
     else:
         path = Path(sweep).expanduser()
         folder = path.absolute().parent
@@ -120,11 +132,13 @@ def load(sweep: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[s
             raise InputError(
                 f"{sweep} is neither a sweep file nor a shipped study. {suggest(sweep, nearby + studies())}"
             )
-        content, source, name = yaml_text.read(path), str(sweep), path.stem
+        content, typed = yaml_text.read(path), yaml_text.read(path, as_typed=True)
+        source, name = str(sweep), path.stem
     try:
         if not isinstance(content, dict):
             raise InputError("this is not a sweep. It needs at least a line such as `workload: train.py:build`.")
-        return _build(_validate({"name": name} | _override(content, overrides)), source, folder)
+        file = _validate({"name": name} | _override(content, changes))
+        return _build(file, _Typed.model_validate(_override(typed, typed_changes)), source, folder)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
 
@@ -137,7 +151,7 @@ def _override(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str
             place[section] = place.get(section) or {}
             if not isinstance(place := place[section], dict):
                 raise InputError(f"{key}: {section} has no keys inside it. Set {section} as a whole.")
-        place[last] = value
+        place[last] = copy.deepcopy(value)
     return {key: value for key, value in content.items() if value is not None}  # `exclude:` with nothing under it
 
 
@@ -149,7 +163,7 @@ def _validate(content: dict[str, Any]) -> _File:
     key = ".".join(map(str, error["loc"][: 1 if error["loc"][0] == "command" else None]))
     if error["type"] == "extra_forbidden":
         word, section = error["loc"][-1], _Measure if len(error["loc"]) > 1 else _File
-        home = "grid" if word in AXES else "measure" if word in _Measure.model_fields else None
+        home = "grid" if word in (*AXES, "env") else "measure" if word in _Measure.model_fields else None
         raise InputError(
             f"{key}: unknown key. " + (f"Put it under `{home}:`." if home else suggest(word, section.model_fields))
         )
@@ -157,26 +171,35 @@ def _validate(content: dict[str, Any]) -> _File:
     raise InputError(f"{key}: {error['input']!r} {problem}.")
 
 
-def _build(file: _File, source: str, folder: Path) -> Sweep:
+def _build(file: _File, typed: _Typed, source: str, folder: Path) -> Sweep:
     if (file.workload is None) == (file.command is None):
         raise InputError("give exactly one of `workload: train.py:build` and `command: python train.py`.")
-    axes = {}
-    for name, values in file.grid.items():
-        if name not in AXES:
-            hint = "Move it out of `grid:`." if name in _File.model_fields else suggest(name, AXES)
-            raise InputError(f"grid.{name}: unknown axis. {hint} A workload's own arguments go under `params:`.")
-        if values is not None:
-            axes[name] = _axis_values(AXES[name], values, f"grid.{name}")
-    params = {name: _listed(values, f"params.{name}") for name, values in file.params.items()}
+    axes = _axes({name: given for name, given in file.grid.items() if name != "env"})
+    params = {name: values.listed(given, f"params.{name}") for name, given in file.params.items()}
     if file.command is None:
         found, params = target.workload(str(file.workload), folder, params)
     else:
-        found, axes = command.script(file.command, folder, axes, params)
-    exclude = [_rule(rule, params, f"exclude.{number}") for number, rule in enumerate(file.exclude)]
-    points = grid.expand(axes, params, exclude, file.repeats, leave_open=file.command is not None)
+        found, axes = command.script(typed.command or file.command, folder, axes, params)
+        for name in params:
+            params[name], spelling = values.of_script(name, params[name], values.listed(typed.params[name], name))
+            found = replace(found, spelling={**found.spelling, **spelling})
+    others: list[Any] = [[{PARAM + name: value} for value in given] for name, given in params.items()]
+    others += values.of_variables(typed.grid.get("env"))
+    names = {name for choices in others for name in choices[0]}
+    rules = enumerate(zip(file.exclude, typed.exclude, strict=True))
+    exclude = [values.rule(rule, as_typed, names, f"exclude.{number}") for number, (rule, as_typed) in rules]
+    points = grid.expand(axes, others, exclude, file.repeats, leave_open=file.command is not None)
     plain: dict[str, Any] = {field.name: getattr(file, field.name) for field in fields(Sweep)[3:]}
     plain["measure"] = _measure(file.measure)
     return Sweep(source, found, points, **plain)
+
+
+def _axes(given: dict[str, Any]) -> dict[str, list[Any]]:
+    for name in given:
+        if name not in AXES:
+            hint = "Move it out of `grid:`." if name in _File.model_fields else suggest(name, [*AXES, "env"])
+            raise InputError(f"grid.{name}: unknown axis. {hint} A workload's own arguments go under `params:`.")
+    return {name: values.of_axis(AXES[name], each, f"grid.{name}") for name, each in given.items() if each is not None}
 
 
 def _measure(given: _Measure) -> Measure:
@@ -189,59 +212,3 @@ def _measure(given: _Measure) -> Measure:
     if values["min_seconds"] >= given.timeout_seconds:
         raise InputError("measure.timeout_seconds: it covers the whole trial. Raise it above min_seconds.")
     return Measure(**values)
-
-
-def _listed(values: Any, key: str) -> list[Any]:
-    listed = list(values) if isinstance(values, list | tuple | range) else [values]
-    if not listed:
-        raise InputError(f"{key}: the list is empty. Give a value, or remove the key.")
-    try:
-        return list(json.loads(json.dumps(listed, allow_nan=False)))
-    except (TypeError, ValueError):
-        raise InputError(f"{key}: use numbers, text, true, false, null, or lists and mappings of those.") from None
-
-
-def _axis_values(axis: Axis, values: Any, key: str) -> list[Any]:
-    if isinstance(values, str) and "," in values:  # brackets forgotten; 1,024 could be one number or two
-        if axis.kind is int and any(len(part) == 3 and part.isdigit() for part in values.split(",")[1:]):
-            raise InputError(f"{key}: {values!r} is ambiguous. Write a list in brackets, and numbers without commas.")
-        values = values.split(",")
-    return list(dict.fromkeys(_axis_value(axis, value, key) for value in _listed(values, key)))
-
-
-def _axis_value(axis: Axis, value: Any, key: str) -> Any:
-    word = str(value).strip().lower()
-    if value is None and axis.name in ("precision", "nodes", "accelerator"):
-        return axis.default
-    if axis.kind is bool:
-        if word not in _SWITCHES:
-            raise InputError(f"{key}: {value!r} is not a switch. {suggest(word, ['true', 'false'])}")
-        return _SWITCHES[word]
-    if axis.kind is int:
-        if word == grid.MAX and axis.name == "batch_per_gpu":
-            return word
-        number = word.removesuffix(".0")
-        if not (number.isascii() and number.isdigit() and axis.minimum <= int(number) < 2**31):
-            raise InputError(f"{key}: {value!r} is not allowed. Give a whole number from {axis.minimum}.")
-        return int(number)
-    if not axis.choices:
-        return str(value).strip()
-    word = word.replace("bfloat", "bf").replace("float", "fp")
-    if word not in axis.choices:
-        raise InputError(f"{key}: unknown value {value!r}. {suggest(word, axis.choices)}")
-    return word
-
-
-def _rule(rule: dict[str, Any], params: dict[str, list[Any]], key: str) -> dict[str, list[Any]]:
-    if not rule:
-        raise InputError(f"{key}: an empty rule would exclude every point. Remove it.")
-    checked = {}
-    for name, values in rule.items():
-        param = name if name in params else name.removeprefix("params.").removeprefix(PARAM)
-        if name in AXES:
-            checked[name] = _axis_values(AXES[name], values, f"{key}.{name}")
-        elif param in params:
-            checked[PARAM + param] = _listed(values, f"{key}.{name}")
-        else:
-            raise InputError(f"{key}.{name}: neither an axis nor one of `params`. {suggest(name, [*AXES, *params])}")
-    return checked

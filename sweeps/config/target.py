@@ -1,6 +1,7 @@
 """Finds a workload and checks its parameters from its source alone, since importing it would mean waiting for torch."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -12,11 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import scalesweep.trainables
+from scalesweep.trainables.attach import notebook
+from scalesweep.vocabulary.axes import BATCH_AXES
 from scalesweep.vocabulary.errors import InputError, suggest
 
 _SHIPPED = Path(scalesweep.trainables.__file__).with_name("workloads")
 _PACKAGE = "scalesweep.trainables.workloads"
 _KINDS = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,), "None": (type(None),)}
+_LOOP_APPLIES = (*BATCH_AXES, "accumulate", "read_loss", "strategy")  # the levers apply the other axes
 
 Params = dict[str, list[Any]]
 
@@ -31,19 +35,26 @@ class Target:
     workload: str | None = None
     fixed: Mapping[str, Any] = field(default_factory=dict)  # arguments that the workload's name implies
     command: tuple[str, ...] = ()
-    passed: tuple[str, ...] = ()
-    mode: str | None = None
+    passed: tuple[str, ...] = _LOOP_APPLIES
+    modes: tuple[str, ...] = ()
+    spelling: Mapping[str, str] = field(default_factory=dict)  # of the parameters that are not text; see values.key
 
     def fingerprint(self) -> str:
         """Of the code. Comments and layout do not change it."""
         digest = hashlib.sha256(repr((self.workload, dict(self.fixed), self.command)).encode())
         for path in self.sources:
-            content = path.read_bytes() if path.is_file() else b""
-            try:
-                digest.update(ast.unparse(ast.parse(content)).encode() if path.suffix == ".py" else content)
-            except (SyntaxError, ValueError):
-                digest.update(content)
+            digest.update(meaning(path) if path.is_file() else b"")
         return digest.hexdigest()[:16]
+
+
+def meaning(path: Path) -> bytes:
+    """A file's content, less a Python file's comments and layout, and all of a notebook but its code."""
+    with contextlib.suppress(SyntaxError, ValueError, LookupError, TypeError, RecursionError):
+        if path.suffix == ".py":
+            return ast.unparse(ast.parse(path.read_bytes())).encode()
+        if path.suffix == ".ipynb":
+            return repr(notebook.cells(path)).encode()
+    return path.read_bytes()
 
 
 def workload(text: str, folder: Path, params: Params) -> tuple[Target, Params]:

@@ -39,13 +39,21 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value))
 
 
-def parse(text: str, source: str) -> Any:
+class _AsTyped(_Loader):
+    """Numbers and switches stay text."""
+
+
+for _kind in ("int", "float", "bool"):
+    _AsTyped.add_constructor(f"{_TAG}{_kind}", lambda _, node: node.value)
+
+
+def parse(text: str, source: str, as_typed: bool = False) -> Any:
     text = re.sub(r"\r\n?", "\n", text).replace("\u00a0", " ")
     text = re.sub("[\ufeff\u200b\x1a]", "", text)
     text = re.sub(r"(?m)^[ \t]+|(?<=[:,-])[ \t]+|[ \t]+(?=#|$)", lambda space: space[0].expandtabs(4), text)
     text = re.sub(r"(?m)(?<=[\s\[{,])[\u201c\u2018]([^'\n]*?)[\u201d\u2019](?=\s*([\]},#]|$))", r"'\1'", text)
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _AsTyped if as_typed else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "" if "keep one" in str(error.problem) else " Check the indentation, brackets and quotes there."
@@ -54,7 +62,7 @@ def parse(text: str, source: str) -> Any:
         raise InputError(f"{source} is not YAML text ({str(error).splitlines()[0]}). Give a sweep file.") from None
 
 
-def read(path: Path) -> Any:
+def read(path: Path, as_typed: bool = False) -> Any:
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -63,4 +71,4 @@ def read(path: Path) -> Any:
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
-    return parse(text, str(path))
+    return parse(text, str(path), as_typed)

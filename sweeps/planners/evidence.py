@@ -11,7 +11,8 @@ from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.planners.schedule import Row
 from scalesweep.vocabulary.axes import BATCH_AXES, FEED_AXES, LOADER_AXES, label
 
-_DEVICE = ("precision", "cudnn_benchmark", "channels_last", "compile", "read_loss", "sync_batchnorm")
+_DEVICE: tuple[str, ...] = ("precision", "cudnn_benchmark", "channels_last", "compile", "read_loss", "sync_batchnorm")
+_DEVICE += ("fused_optimizer", "cuda_graphs")
 _REASONS = {
     LOADER_AXES: "It would not win even if it never waited for data, so other loader settings cannot help.",
     FEED_AXES: "It would not win even with its batches on the device, so another way to feed them cannot help.",

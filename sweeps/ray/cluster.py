@@ -9,14 +9,14 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from scalesweep.sweeps.ray import autoscaler
 from scalesweep.sweeps.ray.placement import Shape
+from scalesweep.trainables import limits
 from scalesweep.trainables.job import Invalid
 from scalesweep.trainables.process import cards
-from scalesweep.trainables import limits
 from scalesweep.vocabulary.errors import InputError, SweepError, redact
 
 _JOIN_SECONDS = 900
@@ -126,29 +126,38 @@ class Cluster:
         """KubeRay does not tell a driver which workers its autoscaler could add."""
         return bool(self.absent()) or (not self.embedded and "RAY_CLUSTER_NAME" in os.environ)
 
-    def _check_versions(self, nodes: list[dict[str, Any]]) -> None:
+    def ask(self, function: Callable[[], Any], nodes: Iterable[str] | None = None) -> dict[str, Any]:
+        """What a function returns on each live node, by the node's id."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+        if self.embedded:
+            return dict.fromkeys(self.live, function())
+        remote, answers = ray.remote(num_cpus=0)(lambda: function()), {}
+        asked = {
+            node: remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()
+            for node in (self.live if nodes is None else nodes)
+        }
+        for node, answer in asked.items():
+            with contextlib.suppress(ray.exceptions.RayError):  # a node that is dying will get no trial
+                answers[node] = ray.get(answer, timeout=120)
+        return answers
+
+    def _check_versions(self, nodes: list[dict[str, Any]]) -> None:
         def version() -> str:  # nested, so that it travels by value to nodes that lack this package
             try:
                 return importlib.metadata.version("scalesweep")
             except importlib.metadata.PackageNotFoundError:
                 return "none"
 
-        ask = ray.remote(num_cpus=0)(version)
-        answers = [
-            ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote()
-            for node in nodes
-        ]
-        for node, answer in zip(nodes, answers, strict=True):
+        versions = self.ask(version, [node["NodeID"] for node in nodes])
+        for node in nodes:
             self._addresses[node["NodeID"]] = {node["NodeManagerAddress"], node["NodeManagerHostname"]}
-            with contextlib.suppress(ray.exceptions.RayError):  # a node that is dying will get no trial
-                if (theirs := ray.get(answer, timeout=120)) != version():
-                    raise SweepError(
-                        f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) has scalesweep version "
-                        f"{theirs}, and this machine has {version()}. Install the same version on every node."
-                    )
+            if (theirs := versions.get(node["NodeID"])) and theirs != version():
+                raise SweepError(
+                    f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) has scalesweep version "
+                    f"{theirs}, and this machine has {version()}. Install the same version on every node."
+                )
 
     def selector(self, shape: Shape) -> dict[str, str]:
         """Keeps a reservation for a whole small node off a larger one, where it would leave room for a neighbour."""

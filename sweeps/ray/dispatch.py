@@ -4,20 +4,25 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from scalesweep.analysis.diagnosis.flags import FIT, SEARCH
-from scalesweep.sweeps.cli.progress import Progress
 from scalesweep.sweeps.config import grid
 from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.schedule import Row, Schedule, Task
 from scalesweep.sweeps.ray.cluster import Cluster
 from scalesweep.sweeps.ray.placement import Nodes, Placement
-from scalesweep.trainables.job import Job, Measure
+from scalesweep.trainables.job import TIME, WRAPPED, Job, Measure
 from scalesweep.trainables.process.trial import Outcome
 from scalesweep.vocabulary.errors import InputError, SweepError
 
 _ATTEMPTS = 3  # at a trial whose node or actor is lost
 _LOOK_SECONDS, _NOTICE_SECONDS, _PATIENCE_SECONDS = 2, 30, 1800
+
+
+class Progress(Protocol):
+    def note(self, text: str) -> None: ...
+    def trial(self, task: Task, row: Row, left: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,17 @@ class Dispatcher:
         progress: Progress,
         save: Callable[[Task, Outcome, Placement | None], Row],
         seconds_left: Callable[[], float],
+        sweep_id: str,
     ) -> None:
         self.cluster, self.nodes = cluster, nodes
         self._sweep, self._schedule, self._progress, self._save = sweep, schedule, progress, save
-        self._seconds_left = seconds_left
+        self._seconds_left, self._sweep_id = seconds_left, sweep_id
         self._has_figure = False
         self._swept = tuple(grid.swept(sweep.points))
         self._waiting: list[Task] = []
         self._running = 0
         self._losses: Counter[str] = Counter()
-        self._modes: dict[tuple[int, str], str | None] = {}
+        self._modes: dict[tuple[int, str], tuple[str, ...]] = {}
         self._looked = self._noticed = self._active = time.monotonic()
 
     def has_work(self) -> bool:
@@ -90,11 +96,12 @@ class Dispatcher:
             job,
             swept=self._swept,
             measure=_measure(job.measure, task.role),
-            probe=task.probe and not (task.role and job.command),  # a script's batches cannot be replayed
-            replays_only=task.role == SEARCH,
+            probe=task.probe,
+            kind=task.role or TIME,
+            sweep_id=self._sweep_id,
             give_up_below=task.give_up_below,
             prune_below=task.prune_below,
-            mode=self._modes.get(_kind(task), job.mode),
+            modes=self._modes.get(_kind(task), job.modes),
         )
 
     def finish(self, started: Started, outcome: Outcome) -> None:
@@ -103,7 +110,9 @@ class Dispatcher:
             raise InputError(f"{self._sweep.source}: {outcome.error}")
         if outcome.status == "ok":
             self._has_figure |= started.task.role != FIT
-            self._modes[_kind(started.task)] = outcome.mode
+            if WRAPPED in outcome.modes and not any(WRAPPED in modes for modes in self._modes.values()):
+                self._progress.note("The script is one process, so its model is wrapped in DDP and its loader sharded.")
+            self._modes[_kind(started.task)] = outcome.modes
         self._record(started.task, outcome, started.placement)
 
     def lose(self, started: Started, cause: str) -> None:

@@ -41,6 +41,15 @@ class Member(Node):
     def start(self, job: Job, seat: Seat) -> None:
         super().start(replace(job, folder=str(self._folder)), seat)
 
+    def stop(self) -> NodeResult:
+        """Names the files of a shipped copy as the driver knows them."""
+        result = super().stop()
+        files, written = (
+            frozenset(name.removeprefix(str(self._scratch)) for name in names)
+            for names in (result.inputs.files, result.inputs.written)
+        )
+        return replace(result, inputs=replace(result.inputs, files=files, written=written))
+
     def close(self) -> None:
         super().close()
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -13,19 +12,19 @@ import pyarrow as pa
 
 from scalesweep.analysis.diagnosis.flags import FIT, SLOWER, has
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, STEPS_SCHEMA, TRIAL, Row
+from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, STEPS_SCHEMA, THREADS_SET, TRIAL, Row
 from scalesweep.analysis.record.store import SUMMARY, TRIALS, Manifest, Store
 from scalesweep.sweeps.config import grid
 from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.schedule import Task
 from scalesweep.sweeps.ray import shipping
 from scalesweep.sweeps.ray.placement import Placement
+from scalesweep.sweeps.tracking.inputs import InputLog
 from scalesweep.trainables.process.trial import Outcome
-from scalesweep.vocabulary.axes import AXES, PARAM
+from scalesweep.vocabulary.axes import AXES
 from scalesweep.vocabulary.errors import InputError, SweepError, redact
 
 _SETTLED = ("ok", "oom")  # running again retries every other status
-_TOO_LARGE = re.compile("than one batch|32.?bit|INT_MAX|before its rate could be|without an optimizer step", re.I)
 _COLUMNS = {*FIGURES, *TRIAL, *PROBES, *ENVIRONMENT}
 
 
@@ -62,6 +61,10 @@ class Record:
         }
         self._identity: dict[str, Any] = {}
         self.require({"name": sweep.name, "workload": sweep.target.fingerprint(), "pack": sweep.pack} | measure)
+        self.require({f"spelling of {key}": text for key, text in sweep.target.spelling.items()})
+        self.inputs = InputLog(sweep.target, self.store, bool(self.settled()))
+        if changed := self.inputs.changed():
+            raise self._unmixable(f"{changed} has changed since they read it")
 
     def require(self, identity: dict[str, Any]) -> None:
         """Refuses a folder whose figures were measured otherwise."""
@@ -72,10 +75,13 @@ class Record:
                 change = (
                     "code or command has changed" if key == "workload" else f"was {stored[key]}, and is now {value}"
                 )
-                raise InputError(
-                    f"{self.store.folder} holds trials that cannot be mixed with these: the {key} {change}. "
-                    "Give another --out, and set the two side by side with `scalesweep compare`."
-                )
+                raise self._unmixable(f"the {key} {change}")
+
+    def _unmixable(self, reason: str) -> InputError:
+        return InputError(
+            f"{self.store.folder} holds trials that cannot be mixed with these: {reason}. "
+            "Give another --out, and set the two side by side with `scalesweep compare`."
+        )
 
     def settled(self) -> dict[str, Row]:
         """The trials that need not run again."""
@@ -113,7 +119,8 @@ class Record:
         self.store.manifest = replace(self.store.manifest, first_point=point.id)
 
     def add(self, task: Task, outcome: Outcome, placement: Placement | None) -> Row:
-        self._check_sources()
+        if placement:
+            self._check_inputs(task, outcome)
         self.asked.add(task.point.id)
         row = self._row(task, outcome, placement)
         store, earlier = self.store, self.store.rows.get(task.name)
@@ -134,8 +141,11 @@ class Record:
     def _row(self, task: Task, outcome: Outcome, placement: Placement | None) -> Row:
         point, figures = task.point, outcome.figures
         row: Row = dict.fromkeys(_COLUMNS) | {"started_at_s": time.time()} | self._common
+        assert not (undeclared := figures.keys() - _COLUMNS - AXES.keys()), f"no column is declared for {undeclared}"
+        row |= {name: value if name in AXES else _redacted(value) for name, value in point.settings.items()}
         row |= {name: value for name, value in figures.items() if name in _COLUMNS}
-        row |= {name: _redacted(value) if name.startswith(PARAM) else value for name, value in point.settings.items()}
+        if point.settings["threads"]:
+            row |= {"threads": point.settings["threads"], THREADS_SET: True}
         if row["batch_per_gpu"] == grid.MAX:  # it was never tried
             row["batch_per_gpu"] = None
         status, error = _verdict(task, outcome)
@@ -160,12 +170,16 @@ class Record:
     def _source_stamps(self) -> list[int]:
         return [path.stat().st_mtime_ns if path.exists() else 0 for path in self._sweep.target.sources]
 
-    def _check_sources(self) -> None:
+    def _check_inputs(self, task: Task, outcome: Outcome) -> None:
         stamps, self._stamps = self._stamps, self._source_stamps()
         if stamps != self._stamps and self._sweep.target.fingerprint() != self._identity["workload"]:
             raise SweepError(
                 "The workload's code changed during the sweep. Undo that and run again, or use a new --out."
             )
+        with writing(self.store.folder):
+            self.inputs.add(outcome.inputs, task.point.variables)
+        if changed := self.inputs.changed():
+            raise SweepError(f"{changed} changed during the sweep. Undo that and run again, or use a new --out.")
 
 
 def _verdict(task: Task, outcome: Outcome) -> tuple[str, str | None]:
@@ -173,7 +187,7 @@ def _verdict(task: Task, outcome: Outcome) -> tuple[str, str | None]:
         return "pruned", SLOWER
     if task.role == FIT and outcome.status == "ok":
         return "pruned", "It trains, and was tried only on the way to the largest batch."
-    too_large = outcome.status == "failed" and _TOO_LARGE.search(outcome.error or "")
+    too_large = outcome.status == "failed" and outcome.too_large
     if task.role == FIT and too_large and task.point.settings["batch_per_gpu"] > 1:
         return "pruned", outcome.error
     return outcome.status, outcome.error

@@ -120,9 +120,7 @@ def test_one_trial_spans_nodes_and_accelerators_are_swept_apart(run, tmp_path):
     assert single.to_dict() == {"OLD": "ok", "NEW": "ok", "NONE": "skipped"}
 
 
-@pytest.mark.parametrize(
-    ("stop", "status"), [(signal.SIGKILL, -9), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_after_a_stopped_driver_the_same_command_does_only_what_is_missing(run, tmp_path, stop, status):
     gated(tmp_path, [0, 1, 2])
     with run.started() as driver:
@@ -158,7 +156,6 @@ def test_a_lost_nodes_trial_runs_again_elsewhere(run, cluster, tmp_path):
     assert list(trials(tmp_path)["status"]) == ["ok"] and len(list(tmp_path.glob("began-*"))) == 2
 
 
-@pytest.mark.slow
 def test_an_mlflow_outage_loses_nothing_and_leaks_no_password(run, tmp_path):
     gated(tmp_path, [0, 1])
     with (
@@ -178,7 +175,6 @@ def test_an_mlflow_outage_loses_nothing_and_leaks_no_password(run, tmp_path):
     assert [each.info.status for each in [parent, *children.values()]] == ["FINISHED"] * 3
 
 
-@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_leaves_the_files_readable(run, tmp_path):
     gated(tmp_path, [0, 1])
     with run.started() as driver:
@@ -190,7 +186,6 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_files_readable(run, tmp_pat
     assert len(trials(tmp_path)) == len(load(tmp_path / "results/mine")) == 1
 
 
-@pytest.mark.slow
 def test_results_go_to_s3_and_resume_from_there(run, tmp_path, monkeypatch):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_EC2_METADATA_DISABLED"):
         monkeypatch.setenv(name, "true")
@@ -205,7 +200,6 @@ def test_results_go_to_s3_and_resume_from_there(run, tmp_path, monkeypatch):
         assert list(load(out)["status"]) == ["ok", "ok"] and len(runs(tmp_path)[2]) == 2
 
 
-@pytest.mark.slow
 def test_ray_job_submit_runs_a_script_across_nodes(cluster, tmp_path, empty_store):
     (study := tmp_path / "study").mkdir()
     shutil.copy(HERE / "scripts/train.py", study)

@@ -52,7 +52,7 @@ def test_the_winner_is_measured_afresh_and_the_rest_say_why_not(sweep, store, tm
     ("function", "params", "largest"),
     [
         ("faulty", {"fault": "oom", "from_batch": 22}, 21),
-        pytest.param("sleepy", {"samples": 9}, 9, marks=pytest.mark.slow),
+        ("sleepy", {"samples": 9}, 9),
     ],
 )
 def test_the_largest_batch_is_found(sweep, tmp_path, function, params, largest):
@@ -65,7 +65,7 @@ def test_the_largest_batch_is_found(sweep, tmp_path, function, params, largest):
     assert f"batch_per_gpu={largest}:" in text
 
 
-@pytest.mark.parametrize("search", [pytest.param("grid", marks=pytest.mark.slow), "best"])
+@pytest.mark.parametrize("search", [("grid"), "best"])
 def test_a_spent_budget_ends_with_the_best_so_far(sweep, search):
     summary, _ = sweep("sleepy", params={"tag": [1, 2, 3]}, search=search, budget_seconds=0.1)
     assert list(summary["status"]) == ["ok", "pruned", "pruned"] and "budget_seconds" in summary.at[1, "error"]

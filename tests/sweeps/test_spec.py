@@ -30,7 +30,7 @@ def load(tmp_path):
 
     def read(text, *assignments):
         (tmp_path / "mine.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return spec.load(tmp_path / "mine.yaml", spec.parse_overrides(assignments))
+        return spec.load(tmp_path / "mine.yaml", {}, assignments)
 
     return read
 
@@ -160,8 +160,7 @@ def test_the_fingerprint_follows_imports_and_ignores_comments(load, tmp_path):
     ("text", "words"),
     [
         ("command: python train.py --bs {batch_size}", "Did you mean 'batch_per_gpu'?"),
-        ("command: python train.py\ngrid: {compile: [true, false]}", "Pass {compile} in `command`"),
-        ("command: python train.py\ngrid: {precision: [fp32, bf16]}", "Pass {precision}"),
+        ("command: python train.py\ngrid: {accumulate: [1, 2]}", "Pass {accumulate} in `command`"),
         ("command: python train.py\nparams: {lr: 1}", "cannot reach the script"),
         ("command: python train.py | tee log", "without a shell"),
         ("command: python trian.py", "Did you mean 'train.py'?"),

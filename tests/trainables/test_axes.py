@@ -65,7 +65,6 @@ def test_channels_last(seen, dims):
     assert seen({"dims": dims}, channels_last=True)[-1]["channels_last"] == [True, True]
 
 
-@pytest.mark.slow
 def test_compile(seen):
     assert seen(compile=True)[-1]["compiled"]
 

@@ -6,7 +6,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def look(prune_below=0, **more):
-    return {"job": {"replays_only": True, "prune_below": prune_below} | more}
+    return {"job": {"kind": "search", "prune_below": prune_below} | more}
 
 
 @pytest.mark.parametrize("device", DEVICES)

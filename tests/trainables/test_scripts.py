@@ -100,7 +100,7 @@ def test_a_script_that_cannot_be_measured_says_why(trial, arguments, grid, statu
     assert outcome.status == status and words in outcome.error
 
 
-@pytest.mark.parametrize("style", ["with_lightning", pytest.param("with_trainer", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("style", ["with_lightning", ("with_trainer")])
 def test_frameworks_are_watched_through_their_own_loaders(trial, style):
     outcome = trial(script=f"python {ROOT}/benchmarks/scripts/{style}.py", workers=1, batch_per_gpu=8)
     assert outcome.status == "ok"

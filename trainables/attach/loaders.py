@@ -83,7 +83,7 @@ class Loaders:
                     pass
             return index
 
-        _BaseDataLoaderIter._next_index = draw  # type: ignore[method-assign, assignment]
+        _BaseDataLoaderIter._next_index = draw  # type: ignore[method-assign]
 
 
 class Tap:
@@ -92,6 +92,7 @@ class Tap:
     def __init__(self, loaders: Loaders, loader: DataLoader[Any], iterate: Function) -> None:
         self.loader, self._loaders, self._passes, self._iterate = loader, loaders, loaders.passes, iterate
         self._iterator: Any = None
+        self._resident: ResidentDataset | None
         self._is_map = not isinstance(loader.dataset, IterableDataset)
         self._left: int | None = None  # batches until the epoch's end, once the source has been restarted
         self._given = 0

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import _get_sequence_nr as _nodes_made  # type: ignore[attr-defined]
+from torch.autograd import _get_sequence_nr as _nodes_made
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import get_worker_info
@@ -19,7 +19,7 @@ from scalesweep.trainables.attach.patching import Function, around
 _ENTRY = "_compiled_call_impl"
 
 
-class _Entry(staticmethod):  # type: ignore[type-arg]
+class _Entry(staticmethod):
     def __reduce__(self) -> Any:
         return type(None), ()  # for the modules that copy all their attributes, as RNNs do
 
@@ -37,10 +37,11 @@ class Model:
         self.time_major: tuple[int, ...] | None = None  # the (length, batch) that a recurrent or attention layer saw
         self.batch_dim = 0
         self.autocast: torch.dtype | None = None  # what was on around its first training call
+        self.was_compiled = False  # by the lever
         self.is_opaque = False  # its operators do not show in the autograd graph
 
     def is_compiled(self) -> bool:
-        return hasattr(self.inner, "_orig_mod") or hasattr(self.inner, "_is_compiled_in_place")
+        return self.was_compiled or hasattr(self.inner, "_orig_mod") or hasattr(self.inner, "_is_compiled_in_place")
 
     def wrap_inner(self, wrap: Callable[[Function], Function]) -> None:
         """For what must happen inside DDP."""

@@ -81,7 +81,8 @@ class Scaler:
     def _unscale_by_hand(self) -> None:
         self._unscale(optimizer := _ByHand(self._steps.weights))
         self._steps.scaled_steps += 1
-        self._steps.overflows.append(overflow := sum(self._scaler._found_inf_per_device(optimizer).values()))
+        overflow: Any = sum(self._scaler._found_inf_per_device(optimizer).values())
+        self._steps.overflows.append(overflow)
         if overflow:
             torch._foreach_zero_(_gradients(optimizer))
 

@@ -25,6 +25,7 @@ READY, SAVED = "ready", "saved"  # times: the script has its data; it is about t
 _ALIKE = 64  # files read, of one suffix; a dataset has no end of them
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _OURS = tuple(str(Path(__file__).parents[2] / name) + "/" for name in ("trainables", "vocabulary"))
+_GO_BETWEENS = ("os", "posixpath", "genericpath", "pathlib", "collections.abc", "configparser", __package__ or "")
 _INSTALLED = ("/site-packages/", "/dist-packages/")
 
 
@@ -96,7 +97,7 @@ class Trail:
             return opened
 
         around(builtins, "open")(opening)
-        io.open = builtins.open = staticmethod(builtins.open)  # like the original, it must not bind to a class
+        vars(io)["open"] = vars(builtins)["open"] = staticmethod(open)  # like the original, it binds to no class
 
         @around(io, "open_code")
         def running(original: Function, path: str) -> Any:
@@ -136,13 +137,21 @@ def _is_standard(path: str) -> bool:
     return path.startswith(_STANDARD) and not any(part in path for part in _INSTALLED)
 
 
+def _is_not_users(path: str) -> bool:
+    return _is_standard(path) or path.startswith(_OURS)
+
+
 def _asked_by_user() -> bool:
     """Libraries ask for hundreds of files and variables that have no bearing on the training."""
     frame: Any = sys._getframe(1)
-    while frame and (_is_standard(name := frame.f_code.co_filename) or name.startswith(_OURS[0] + "attach")):
+    while (
+        frame
+        and _is_not_users(frame.f_code.co_filename)
+        and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS)
+    ):
         if frame.f_code.co_name in ("__iter__", "copy", "update", "makedirs"):  # of all variables, or all folders
             return False
         frame = frame.f_back
-    if frame is None or name.startswith(_OURS):
+    if frame is None or _is_not_users(name := frame.f_code.co_filename):
         return False
     return "/omegaconf/" in name or not any(part in name for part in _INSTALLED)

@@ -3,9 +3,10 @@
 - `watch(run)`, called in every trial before the training starts;
 - `apply(run, value)`, called then if the point gives a value and no placeholder carries it;
 - `observe(run)`, called after the timed window. It returns the value in effect, or None where there is nothing for
-  the axis to act on.
+  the axis to act on;
+- `accepts(run)`, called if that is not the point's value. It returns whether the difference is harmless.
 
-They are called in the order of the axes' declarations, so a later lever wraps a model's call outside an earlier one.
+They are called in the order of the axes' declarations.
 """
 
 from __future__ import annotations
@@ -39,12 +40,14 @@ def apply(run: Run) -> None:
 
 def observe(run: Run) -> dict[str, Any]:
     """What is in effect, by axis. A row must never carry a setting that the training did not run with."""
-    job, found = run.job, {}
+    job, found, accepts = run.job, {}, dict(_functions("accepts"))
     for axis, look in _functions("observe"):
         actual, asked = look(run), job.asked(axis) if axis in AXES else None
         if actual is not None:
             found[axis] = actual
         if asked is None or asked == actual or not AXES[axis].matters({**job.settings, **found, axis: asked}):
+            continue
+        if axis in accepts and accepts[axis](run):
             continue
         if actual is None:
             run.flags.append(f"no_effect:{axis}")

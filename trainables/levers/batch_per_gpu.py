@@ -25,3 +25,9 @@ def apply(run: Run, size: int) -> None:
 def observe(run: Run) -> int:
     of_loader(run, "batch_per_gpu")
     return run.ledger.usual()[1] // run.ledger.cards
+
+
+def accepts(run: Run) -> bool:
+    """A script that is told the global batch may cut it into passes of its own."""
+    count, size = run.ledger.usual()
+    return bool(count * size * run.job.settings["gpus"] == run.job.settings["global_batch"] * run.ledger.cards)

@@ -19,7 +19,7 @@ def _is_image(leaf: Any) -> bool:
 
 
 def apply(run: Run, on: bool) -> None:
-    run.models.on_new.append(lambda model: _convert(run, model, on))
+    run.models.on_last.insert(0, lambda model: _convert(run, model, on))  # outside what is compiled or captured
     if on and run.job.command:
         _forgive_views()
 
@@ -35,7 +35,9 @@ def _convert(run: Run, model: Model, on: bool) -> None:
             if state := optimizer.state.get(weight):
                 state.update(batches.map_leaves(arrange, state))
     if weights:
-        model.call = lambda *args, **kwargs: plain(*batches.map_leaves(arrange, args), **batches.map_leaves(arrange, kwargs))
+        model.call = lambda *args, **kwargs: plain(
+            *batches.map_leaves(arrange, args), **batches.map_leaves(arrange, kwargs)
+        )
 
 
 def _forgive_views() -> None:

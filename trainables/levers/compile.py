@@ -30,7 +30,7 @@ def _compile(model: Model) -> None:
 
     if not model.is_compiled():
         model.wrap_inner(wrap)
-        model.is_opaque = True
+        model.is_opaque = model.was_compiled = True
 
 
 def observe(run: Run) -> bool:
@@ -38,4 +38,4 @@ def observe(run: Run) -> bool:
     has_compiled = bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
     models = run.models.trained()
     # An optimizer may be all that was compiled.
-    return has_compiled and (not models or run.steps.is_compiled or any(each.is_compiled() or each.is_opaque for each in models))
+    return has_compiled and (not models or run.steps.is_compiled or any(each.is_compiled() for each in models))

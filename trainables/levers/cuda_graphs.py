@@ -103,7 +103,9 @@ class _Capture:
         self.user: Any = lambda: None
         args, kwargs = _refill(call, self.inputs)
         # Aliases, since a real weight's gradient node may belong to the default stream, which a capture cannot use.
-        aliases = {name: torch.nn.Parameter(each.detach(), each.requires_grad) for name, each in weights.items()}
+        aliases: dict[str, torch.Tensor] = {
+            name: torch.nn.Parameter(each.detach(), each.requires_grad) for name, each in weights.items()
+        }
         self.sources = [each for each in (*self.inputs, *aliases.values()) if each.requires_grad]
         self.forward, self.backward, stream = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
         torch.cuda.synchronize()
@@ -113,7 +115,10 @@ class _Capture:
                     self._run_forward(plain, args, kwargs)
                     self._run_backward()
             torch.cuda.synchronize()
-            options: dict[str, Any] = {"stream": stream, "capture_error_mode": "thread_local"}  # a loader pins meanwhile
+            options: dict[str, Any] = {
+                "stream": stream,
+                "capture_error_mode": "thread_local",
+            }  # a loader pins
             with torch.cuda.graph(self.forward, **options):
                 self._run_forward(plain, args, kwargs)
             with torch.cuda.graph(self.backward, self.forward.pool(), **options):
@@ -150,7 +155,9 @@ class _Replay(torch.autograd.Function):
             static.copy_(tensor)
         capture.forward.replay()
         outputs = tuple(output.clone() for output in capture.outputs)
-        context.mark_non_differentiable(*(out for out, seed in zip(outputs, capture.seeds, strict=True) if seed is None))
+        context.mark_non_differentiable(
+            *(out for out, seed in zip(outputs, capture.seeds, strict=True) if seed is None)
+        )
         context.set_materialize_grads(False)
         return outputs
 

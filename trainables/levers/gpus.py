@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,7 +31,7 @@ def watch(run: Run) -> None:
         if isinstance(loader.dataset, IterableDataset) or not run.loaders.is_watching:
             return whole(loader)
         if getattr(loader.sampler, "generator", False) is None:  # all ranks must shuffle alike
-            loader.sampler.generator = torch.Generator().manual_seed(0)  # type: ignore[union-attr]
+            vars(loader.sampler)["generator"] = torch.Generator().manual_seed(0)
         return _Shard(whole(loader), run.brief.rank, run.job.settings["gpus"])
 
     DataLoader._index_sampler = property(sharded)  # type: ignore[assignment, method-assign]
@@ -73,7 +74,9 @@ def _wrap(run: Run, model: Model) -> None:
             _join(run)
             # Buffers are not sent at each call: that changes them in place, under a GAN's earlier call.
             options = {"broadcast_buffers": False, "find_unused_parameters": FIND_UNUSED in job.modes}
-            wrapped.append(DistributedDataParallel(_Call(model.module, plain), **options))  # type: ignore[arg-type]
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)  # the option's successor is not in every torch
+                wrapped.append(DistributedDataParallel(_Call(model.module, plain), **options))  # type: ignore[arg-type]
         wrapped[0].require_backward_grad_sync = not _accumulates(run)
         try:
             return wrapped[0](*args, **kwargs)

@@ -55,7 +55,7 @@ def apply(run: Run, precision: str) -> None:
     if run.job.command:
         _overrule_autocast(device_type, dtype)
     if dtype:
-        run.models.on_new.append(lambda model: _cast(model, dtype))
+        run.models.on_last.insert(0, lambda model: _cast(model, dtype))  # outside what is compiled or captured
     if precision == "fp16":
         Scaler(run.steps, device_type)
         return

@@ -40,7 +40,7 @@ def _findings(run: Run, report: Report) -> Iterator[dict[str, float | None] | No
 
     if not run.ledger.by_inputs:
         run.loaders.replay = replay = Replay()
-        yield  # in which it takes its batches
+        yield None  # in which it takes its batches
         yield {"replay_host_ms": (yield from stopwatch.time_ms(replay.count()))}
     if not look and device.type == "cuda":
         yield {"kernel_ms": (yield from kernels.on_card(run, stopwatch.step_s, replay.count() if replay else 8))}

@@ -20,7 +20,8 @@ def on_card(run: Run, step_s: float, most: int) -> Generator[None, None, float |
     """Milliseconds in which some compute kernel ran, from a few profiled steps. None where it cannot be profiled."""
     steps = int(run.peers.agree([max(1, min(most, int(0.1 / step_s)))])[0])
     if torch.autograd._profiler_enabled():  # the script's own
-        return (yield from _pass(steps))
+        yield from _pass(steps)
+        return None
     torch.cuda.synchronize()
     run.passes.pauses.clear()
     with profile(activities=[ProfilerActivity.CUDA]) as profiled:

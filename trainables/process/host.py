@@ -1,16 +1,13 @@
 """What this machine offers a trial."""
 
-import contextlib
 import itertools
 import os
 import platform
 import re
 import socket
-from pathlib import Path
 from typing import Any
 
 import psutil
-
 
 from scalesweep.trainables.limits import cores, read
 

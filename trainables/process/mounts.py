@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -168,11 +169,20 @@ def _folders(place: Path) -> list[Path]:
     return []
 
 
+def warning(folder: Path) -> str:
+    """What this host cannot protect, if anything. Another process finds out, since one with threads must not fork."""
+    return subprocess.run([sys.executable, "-P", "-m", __name__, folder], capture_output=True, text=True).stdout.strip()
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="scalesweep-") as trial:
         try:
             view = View(Path(trial), Path(sys.argv[1]) if Path(sys.argv[1]).is_dir() else Path(trial).parent, [])
             view.close()
-            print(json.dumps({"exposed": view.exposed}))
+            if view.exposed:
+                print(f"On {os.uname().nodename}, what the script writes under {', '.join(view.exposed)} is kept.")
         except OSError as failure:
-            print(json.dumps({"error": str(failure)}))
+            print(
+                f"{os.uname().nodename} allows no overlay ({failure}). The files that the script's Python changes are "
+                "put back after each trial, but not those that other programs or C libraries change. Back those up."
+            )

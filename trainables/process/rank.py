@@ -1,12 +1,12 @@
 """One rank of a workload's trial, from a fresh process to its loop."""
 
 import faulthandler
-import signal
 import importlib
 import importlib.util
 import inspect
 import os
 import random
+import signal
 import sys
 import traceback
 from collections.abc import Callable

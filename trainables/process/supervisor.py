@@ -129,8 +129,9 @@ class Supervisor:
         figures, flags = self._cards.result(measured[0].window if measured else (0, 0), len(self._seat.cards))
         log = "".join(f"--- rank {number} ---\n{text}" for number in self._outputs if (text := self._log(number)))
         traces = Traces(self._mailbox, self._began)
-        for part in (self.meters, *self._outputs.values()):
-            part.close()
+        self.meters.close()
+        for output in self._outputs.values():
+            output.close()
         if self._shield:
             self._shield.close(traces)
             if self._shield.backups:

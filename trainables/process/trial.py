@@ -9,7 +9,14 @@ from typing import Any, Protocol
 from scalesweep.trainables.job import Inputs, Job, NodeResult, Report, Seat
 
 _WORST = ("peak_memory_gib", "warmup_peak_memory_gib", "memory_growth_mib_per_s", "load_ms", "load_cpu_ms")
-_ON_THE_WAY = ("samples_per_step", "tokens_per_step", "tokens_per_sample", "usual_samples", "epoch_steps", "replay_again_ms")
+_ON_THE_WAY = (
+    "samples_per_step",
+    "tokens_per_step",
+    "tokens_per_sample",
+    "usual_samples",
+    "epoch_steps",
+    "replay_again_ms",
+)
 _CPU_IGNORES = {"cudnn_benchmark": True, "precision": "tf32", "pin_memory": True, "data": "pinned"}
 
 
@@ -31,7 +38,7 @@ class Outcome:
     log: str = ""
     modes: tuple[str, ...] = ()  # how the ranks were started in the end
     too_large: bool = False  # a smaller batch might have worked
-    inputs: Inputs = Inputs()
+    inputs: Inputs = field(default_factory=Inputs)
 
 
 def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
@@ -66,7 +73,9 @@ def _combine(job: Job, results: list[NodeResult]) -> Outcome:
     if used != gpus:
         if faults := [report for report in reports if report.status != "ok"]:
             cause = min(faults, key=lambda report: (report.status == "failed", report.status == "timeout", report.time))
-            return Outcome(cause.status, cause.error, cause.figures | _known(figures), log=log, too_large=cause.too_large)
+            return Outcome(
+                cause.status, cause.error, cause.figures | _known(figures), log=log, too_large=cause.too_large
+            )
         error = f"The script trained on {used} of {gpus} GPUs. Pass it the count with a {{gpus}} placeholder."
         return Outcome("skipped", error, figures, log=log)
 

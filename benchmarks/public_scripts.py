@@ -1,0 +1,44 @@
+"""Eight public training scripts, and how each is started. They and their data are not part of this project.
+
+The folder holds pytorch/examples (77f55b9), kuangliu/pytorch-cifar (49b7aa9), karpathy/minGPT (37baab7) and
+karpathy/nanoGPT (3adf61e1), each with data of the usual shape, and a folder `jpegs` laid out as ImageNet is.
+"""
+
+from typing import NamedTuple
+
+from scalesweep.trainables.process import cards
+
+GPU = bool(cards.count())
+
+
+class Script(NamedTuple):
+    folder: str
+    command: str  # what follows `python`
+    batch: int  # its own
+    on_gpu: str = ""
+    on_cpu: str = ""
+    batch_option: str = ""  # for one that has no DataLoader
+    backwards: int = 1  # in a step
+
+    def arguments(self):
+        return f"{self.command} {self.on_gpu if GPU else self.on_cpu}".strip()
+
+
+SMALL_GPT = "--device=cpu --compile=False --n_layer=2 --n_embd=48 --block_size=32 --eval_iters=2"
+SCRIPTS = {
+    "mnist": Script("examples/mnist", "main.py", 64),
+    "vae": Script("examples/vae", "main.py", 128),
+    "dcgan": Script(
+        "examples/dcgan",
+        "main.py --dataset folder --dataroot ../../jpegs/train",
+        64,
+        "--accel",
+        "--ngf 8 --ndf 8",
+        backwards=3,
+    ),
+    "imagenet": Script("examples/imagenet", "main.py ../../jpegs", 256, "-a resnet50", "-a resnet18"),
+    "lstm": Script("examples/word_language_model", "main.py", 20, "--accel", batch_option="--batch_size"),
+    "cifar": Script("pytorch-cifar", "made_up_data.py", 128),
+    "mingpt": Script("minGPT", "chargpt.py", 64),
+    "nanogpt": Script("nanoGPT", "train.py config/train_shakespeare_char.py", 64, "", SMALL_GPT, "--batch_size"),
+}
