@@ -13,16 +13,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scalesweep.trainables.job import Job, Measure, Seat
+from scalesweep.trainables.job import RANKED, Job, Measure, Seat
 from scalesweep.trainables.process import cards, host
 from scalesweep.trainables.process.node import Node
 from scalesweep.trainables.process.trial import run_trial
-from scalesweep.trainables.script.start import RANKED
 from scalesweep.vocabulary.axes import AXES
 
 SECONDS = float(sys.argv[1]) if sys.argv[1:] else 10
 REPEATS = int(sys.argv[2]) if sys.argv[2:] else 3
-SCRIPTS = sys.argv[3:] or ["plain", "with_ddp", "with_lightning", "with_trainer", "short_step"]
+SCRIPTS = sys.argv[3:] or ["plain", "with_ddp", "with_lightning", "with_trainer"]
 GPU = bool(cards.count())
 
 
@@ -40,7 +39,7 @@ def rates(node, folder, style):
         folder,
         command=("python", f"{style}.py"),
         measure=Measure(SECONDS, SECONDS),
-        mode=RANKED if ranked else None,
+        modes=(RANKED,) if ranked else (),
     )
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={ranks}"] * ranked
     variables = os.environ | {"LONG_RUN": str(SECONDS), "OMP_NUM_THREADS": str(host.threads(ranks))}

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import uuid
@@ -14,7 +15,7 @@ from scalesweep.trainables.job import Seat
 from scalesweep.trainables.process import cards, host
 from scalesweep.trainables.process.node import Node
 from scalesweep.trainables.process.trial import run_trial
-from support import BRIEF, KNOWN
+from support import BRIEF, KNOWN, write_script
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -45,7 +46,9 @@ def trial(node, request, tmp_path):
 
     sweep_id = uuid.uuid4().hex
 
-    def run(function=None, params=None, *, shipped=None, script=None, probe=False, measure=None, job=None, **grid):
+    def run(
+        function=None, params=None, *, shipped=None, script=None, probe=False, measure=None, job=None, on=node, **grid
+    ):
         what = {"command": script} if script else {"workload": shipped or f"{KNOWN}:{function}"}
         content = {"grid": grid if script else {"batch_per_gpu": 4} | grid, "params": params or {}}
         if "global_batch" in grid:
@@ -56,7 +59,7 @@ def trial(node, request, tmp_path):
             sweep.job(point, device, nodes=1), folder=str(tmp_path), probe=probe, sweep_id=sweep_id, **job or {}
         )
         seat = Seat(cards=("0",) * job.settings["gpus"] if device == "cuda" else (), port=host.free_port())
-        outcome = run_trial(job, [node], [seat])
+        outcome = run_trial(job, [on], [seat])
         print(outcome.status, outcome.error, outcome.flags, outcome.log[-3000:])
         if probe and outcome.status == "ok":
             row = dict(job.settings) | outcome.figures | {"device": device, "flags": ",".join(outcome.flags)}
@@ -64,5 +67,17 @@ def trial(node, request, tmp_path):
             outcome.figures.update({name: None if pd.isna(value) else value for name, value in found.items()})
             outcome.figures["ceiling"] = found["headroom"] * outcome.figures["samples_per_s"]
         return outcome
+
+    return run
+
+
+@pytest.fixture
+def script(trial, tmp_path):
+    """Runs a trial of a few lines of training code, which may use all that support/scripts/parts.py has."""
+
+    def run(code, command="python train.py", **options):
+        write_script(tmp_path, code)
+        with contextlib.chdir(tmp_path):
+            return trial(script=command, **options)
 
     return run

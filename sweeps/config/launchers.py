@@ -88,7 +88,7 @@ def _count(option: str, value: str, axis: str) -> int | None:
 
 
 def _accelerate(words: list[str]) -> Launch:
-    """It reads a configuration of its own, so it stays, and is told how many ranks to start."""
+    """It reads a configuration of its own, so it stays. Without a count, each rank is one launch of it."""
     options = [part.replace("_", "-") for word in words[2:] for part in word.split("=", 1)]
     own = options[: next((at for at, word in enumerate(options) if word.endswith(".py")), len(options))]
     given = dict(itertools.pairwise(own))
@@ -96,4 +96,4 @@ def _accelerate(words: list[str]) -> Launch:
         raise InputError("command: accelerate cannot start other machines here. Use torchrun --nnodes, or grid.nodes.")
     count = given.get("--num-processes")
     gpus = _count("--num_processes", count, "gpus") if count else None
-    return Launch(words, (SPAWNS,), gpus)
+    return Launch(words, (SPAWNS,) if count else (), gpus)

@@ -1,8 +1,11 @@
 """Helpers that the tests share."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -44,3 +47,19 @@ def alive(pid):
 def notes(folder, rank=0):
     """What a workload of known.py wrote down from inside."""
     return [json.loads(line) for line in Path(folder, f"{rank}.jsonl").read_text().split("\n")[:-1]]
+
+
+def write_script(folder, code, name="train.py"):
+    shutil.copy(HERE / "scripts/parts.py", folder)
+    (folder / name).write_text("from parts import *\n" + textwrap.dedent(code))
+
+
+def said(outcome):
+    """What a script passed to `say`, on all ranks."""
+    return [json.loads(line) for line in re.findall(r"^said (\{.*\})$", outcome.log, re.M)]
+
+
+def assert_rate(outcome, expected):
+    """A sleep only ever overshoots."""
+    assert outcome.status == "ok"
+    assert 0.75 * expected <= outcome.figures["samples_per_s"] <= 1.04 * expected

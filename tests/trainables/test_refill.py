@@ -4,14 +4,17 @@ After a drain all workers run at once, and take the training process's core for 
 """
 
 import itertools
+import os
 
 import pytest
 import torch
 
 from scalesweep.trainables.job import Measure
-from scalesweep.trainables.timing.clock import Clock
-from scalesweep.trainables.timing.meter import Meter, Next
-from scalesweep.trainables.timing.window import Rhythm
+from scalesweep.trainables.timing import recorder
+from scalesweep.trainables.timing.clock import Clock, Mark
+from scalesweep.trainables.timing.messages import Hello, Rhythm
+from scalesweep.trainables.timing.meter import Meter
+from scalesweep.trainables.timing.recorder import Next, Recorder
 
 REFILLS = {  # by the step's steady time
     88: [241, 192, 165, 192, 194, 111, 92, 91, 92, 91, 92, 93, 92, 93, 92, 96, 187],
@@ -25,20 +28,42 @@ class Played(Clock):
     now = 0.0
 
     def mark(self):
-        return self.now
+        return Mark(Played.now)
+
+
+class Line:
+    """Joins a recorder to a meter in the same process."""
+
+    def __init__(self, measure):
+        self.measure = measure
+
+    def send(self, message):
+        if isinstance(message, Hello):
+            self.meter = Meter(self.measure, message)
+        else:
+            self.answer = self.meter.tell(message) if message else self.meter.report()
+
+    def recv(self):
+        return self.answer
+
+
+@pytest.fixture(autouse=True)
+def played_time(monkeypatch):
+    monkeypatch.setattr(recorder, "monotonic", lambda: Played.now)
 
 
 def replay(steady, refill, restart=1800, max_seconds=4, give_up_below=0, warm=False):
     """The report, and the number of drains."""
-    meter = Meter(Played(torch.device("cpu")), Measure(2, max_seconds), give_up_below=give_up_below, warm=warm)
-    meter.rhythm = Rhythm(16, 780)
+    hello = Hello(0, os.getpid(), Played.now, give_up_below, warm)
+    steps = Recorder(Played(torch.device("cpu")), Line(Measure(2, max_seconds)), hello)
+    steps.rhythm = Rhythm(16, 780)
     for drains in itertools.count():
         busy = itertools.chain([steady], refill if drains or warm else [], itertools.repeat(steady))
         for number, each in enumerate(busy):
             wait = 0 if number else restart / 1000
-            meter.clock.now += wait + each / 1000
-            if (verdict := meter.step(1, wait, first=not number)) is Next.STOP:
-                return meter.report(0), drains
+            Played.now += wait + each / 1000
+            if (verdict := steps.step(1, 0, wait, not number, False)) is Next.STOP:
+                return steps.report(), drains
             if verdict is Next.DRAIN:
                 break
 

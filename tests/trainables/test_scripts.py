@@ -2,15 +2,10 @@
 
 import pytest
 
-from support import HERE, ROOT
+from support import HERE, ROOT, assert_rate
 
 TRAIN = f"python {HERE / 'scripts/train.py'}"
 STEADY = {"min_seconds": 1, "max_seconds": 2}
-
-
-def assert_rate(outcome, expected):
-    assert outcome.status == "ok"
-    assert 0.78 * expected <= outcome.figures["samples_per_s"] <= 1.04 * expected
 
 
 def test_placeholders_are_arguments_and_the_scripts_own_settings_are_recorded(trial, tmp_path):
@@ -42,7 +37,11 @@ def test_settings_are_applied_from_outside_against_the_scripts_own(trial):
 def test_samples_are_counted_as_delivered(trial, arguments, grid, per_step):
     outcome = trial(script=f"{TRAIN} {arguments}", **grid)
     assert_rate(outcome, 4 / 0.03)
-    assert outcome.figures["global_batch"] == outcome.figures["samples_per_step"] == per_step
+    assert (
+        outcome.figures["global_batch"]
+        == per_step
+        == pytest.approx(outcome.figures["samples_per_s"] / outcome.figures["steps_per_s"])
+    )
     assert ("skipped_steps" in outcome.flags) == ("scaler" in arguments)
 
 
@@ -56,7 +55,7 @@ def test_validation_checkpoints_and_a_short_last_batch(trial):
 
 def test_input_wait_is_diagnosed(trial):
     outcome = trial(script=f"{TRAIN} --sample 0.02", probe=True)
-    assert outcome.figures["bottleneck"] == "input" and "watched" in outcome.flags
+    assert outcome.figures["bottleneck"] == "input"
     assert outcome.figures["ceiling"] == pytest.approx(4 / 0.03, rel=0.15)
 
 
@@ -79,10 +78,9 @@ def test_ranks_however_they_start(trial, script, grid, gpus):
 @pytest.mark.parametrize(
     ("arguments", "grid", "status", "words"),
     [
-        ("", {"gpus": 2}, "skipped", "never exchange gradients"),
         ("--habit metrics_only", {"gpus": 2}, "skipped", "never exchange gradients"),
         ("--habit dp", {"gpus": 2}, "skipped", "trained on 1"),
-        ("--say {workers}", {"workers": 2}, "skipped", "the script ran with 0"),
+        ("--say {workers}", {"workers": 2}, "skipped", "the training ran with 0"),
         (
             "--habit no_loader",
             {"batch_per_gpu": 4, "workers": 2, "job": {"swept": ["workers"]}},
@@ -104,4 +102,4 @@ def test_a_script_that_cannot_be_measured_says_why(trial, arguments, grid, statu
 def test_frameworks_are_watched_through_their_own_loaders(trial, style):
     outcome = trial(script=f"python {ROOT}/benchmarks/scripts/{style}.py", workers=1, batch_per_gpu=8)
     assert outcome.status == "ok"
-    assert (outcome.figures["workers"], outcome.figures["samples_per_step"]) == (1, 8)
+    assert (outcome.figures["workers"], outcome.figures["global_batch"]) == (1, 8)

@@ -120,7 +120,7 @@ class Models:
                 self._inside = False
                 if self._looking:
                     self._look()
-            if (after := _nodes_made()) > before:
+            if (after := _nodes_made()) > before and torch.is_grad_enabled():  # autocast makes nodes even without
                 given = args[0] if args and type(args[0]) is torch.Tensor and args[0].ndim else _input(args, kwargs)
                 derived = ledger.by_inputs and len(self.all) > 1 and self._is_derived(given, output)
                 ledger.forward(model, given, derived, before, after)

@@ -78,7 +78,7 @@ def main(rank=None):
             if args.habit == "scaler" and count % 2:
                 model.weight.grad.fill_(float("inf"))
             if args.habit == "metrics_only":
-                dist.barrier()
+                dist.all_reduce(loss.detach().cpu())
             if args.habit == "by_hand":
                 for parameter in model.parameters():
                     dist.all_reduce(parameter.grad)

@@ -1,0 +1,181 @@
+"""The count is right, or the run says that it does not know. Each forward pass takes 20 ms."""
+
+import pytest
+
+from support import assert_rate
+
+gpu = pytest.mark.gpu
+LONGER = {"min_seconds": 0.6, "max_seconds": 1.5}
+
+
+def test_accumulation_without_a_loader_and_its_tokens(script):
+    outcome = script(
+        """
+        model = nn.Sequential(nn.Embedding(9, 4), Net()).to(device)
+        optimizer = sgd(model)
+        while True:
+            for _ in range(4):
+                model(torch.randint(9, (6, 10), device=device)).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        """,
+        probe=True,
+    )
+    assert_rate(outcome, 6 / 0.02)
+    figures = outcome.figures
+    assert (figures["batch_per_gpu"], figures["accumulate"], figures["global_batch"]) == (6, 4, 24)
+    assert figures["tokens_per_s"] == pytest.approx(10 * figures["samples_per_s"])
+    assert (figures["input"], figures["transfer"], figures["bottleneck"]) == (None, None, "compute")
+
+
+def test_validation_under_autocast_is_no_training(script):
+    outcome = script(
+        """
+        optimizer = sgd(model := Net())
+        for step in itertools.count():
+            with torch.autocast(device, torch.bfloat16):
+                with torch.no_grad():
+                    model(torch.rand(50, 4))
+                loss = model(torch.rand(4, 4)).mean()
+            loss.backward()
+            optimizer.step()
+        """
+    )
+    assert_rate(outcome, 4 / 0.04)
+    assert "skipped_batches" not in outcome.flags
+
+
+@pytest.mark.parametrize("source", ["loader()", "itertools.repeat(torch.rand(4, 4))"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_batches_given_up_after_running_out_of_memory_do_not_count(script, source, when):
+    outcome = script(
+        f"""
+        optimizer = sgd(model := Net())
+        for number, batch in enumerate({source}):
+            try:
+                loss = model(batch).mean()
+                if {when == "after"}:
+                    loss.backward()
+                if number % 3 == 2:
+                    raise torch.cuda.OutOfMemoryError
+                if {when == "before"}:
+                    loss.backward()
+                optimizer.step()
+            except torch.cuda.OutOfMemoryError:
+                pass
+            optimizer.zero_grad()
+        """,
+        measure=LONGER,
+    )
+    assert outcome.figures["samples_per_s"] == pytest.approx(4 * outcome.figures["steps_per_s"])
+    assert 27 < outcome.figures["step_ms"] < 42 and "skipped_batches" in outcome.flags
+
+
+def test_an_optimizer_that_wraps_another_takes_one_step(script):
+    outcome = script(
+        """
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        dist.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(Net(4, 4), Net(4, 4), Net()))
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        for batch in loader():
+            model(batch).mean().backward()
+            optimizer.step()
+        """,
+        gpus=2,
+    )
+    assert_rate(outcome, 8 / 0.06)
+    assert outcome.figures["global_batch"] == 8
+
+
+def test_a_compiled_optimizer_step(script):
+    outcome = script(
+        """
+        optimizer = torch.optim.Adam((model := Net()).parameters())
+        step = torch.compile(lambda: optimizer.step(), backend="eager")
+        for batch in loader():
+            optimizer.zero_grad()
+            model(batch).mean().backward()
+            step()
+        """
+    )
+    assert_rate(outcome, 4 / 0.02)
+    assert (outcome.figures["global_batch"], outcome.figures["compile"]) == (4, False)
+
+
+def test_weights_updated_by_hand_on_sequences_whose_time_comes_first(script):
+    outcome = script(
+        """
+        class Words(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.recur, self.read = nn.Embedding(9, 4), nn.GRU(4, 4), Net()
+
+            def forward(self, words):
+                return self.read(self.recur(self.embed(words))[0])
+
+        model = Words().to(device)
+        while True:
+            model.zero_grad()
+            model(torch.randint(9, (3, 5), device=device)).square().mean().backward()
+            for weight in model.parameters():
+                weight.data.add_(weight.grad, alpha=-0.01)
+        """
+    )
+    assert_rate(outcome, 5 / 0.02)
+    assert outcome.figures["tokens_per_s"] == pytest.approx(3 * outcome.figures["samples_per_s"])
+
+
+@pytest.mark.parametrize("source", ["loader()", "itertools.repeat(torch.rand(4, 4))"])
+def test_a_gan_whose_generator_steps_less_often(script, source):
+    outcome = script(
+        f"""
+        critic, maker = Net(), nn.Linear(2, 4).to(device)
+        optimizers = sgd(critic), sgd(maker)
+        for number, real in enumerate({source}):
+            fake = maker(torch.rand(4, 2, device=device))
+            optimizers[0].zero_grad()
+            (critic(real).mean() - critic(fake.detach()).mean()).backward()
+            optimizers[0].step()
+            if number % 2:
+                optimizers[1].zero_grad()
+                critic(fake).mean().backward()
+                optimizers[1].step()
+        """,
+        measure=LONGER,
+    )
+    assert outcome.figures["samples_per_s"] == pytest.approx(4 * outcome.figures["steps_per_s"])
+    assert 47 < outcome.figures["step_ms"] < 65 and "skipped_batches" not in outcome.flags
+
+
+@pytest.mark.parametrize("_", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_a_fused_optimizer_that_a_scaler_skips_on_the_device(script, _):
+    outcome = script(
+        """
+        optimizer = torch.optim.Adam((model := Net()).parameters(), fused=True)
+        scaler = torch.amp.GradScaler(device)
+        for number, batch in enumerate(loader()):
+            optimizer.zero_grad()
+            scaler.scale(model(batch).mean()).backward()
+            if number % 2:
+                model.weight.grad.fill_(float("inf"))
+            scaler.step(optimizer)
+            scaler.update(1.0)
+        """
+    )
+    assert_rate(outcome, 4 / 0.02)
+    assert outcome.figures["fused_optimizer"] and "skipped_steps" in outcome.flags
+
+
+def test_a_batch_that_cannot_be_seen_is_not_guessed(script):
+    code = """
+        weight = torch.ones(3, device=device, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=1e-3)
+        while True:
+            time.sleep(0.02)
+            weight.sum().backward()
+            optimizer.step()
+        """
+    unknown = script(code)
+    assert unknown.status == "invalid" and "grid.batch_per_gpu" in unknown.error
+    assert_rate(script(code, batch_per_gpu=5), 5 / 0.02)
