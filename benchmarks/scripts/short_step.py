@@ -1,32 +1,48 @@
 """A 2.5 ms step that is all host time, so that nothing hides what watching adds. See ../overhead.py.
 
-Part of it is a wait by the clock, of as many milliseconds as the benchmark says with each turn.
+It takes turns with the watcher's hooks in place and taken out, in one process, so that the host's drift cancels.
 """
 
+import statistics
 import sys
 import time
-from multiprocessing.connection import Client
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks as step_hooks
 
-STEPS = 64
+TURNS, STEPS, STEP_S = int(sys.argv[1]), 16, 0.0025
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model, batch = torch.nn.PReLU().to(device), torch.ones(STEPS, device=device)
+model, batch = torch.nn.PReLU().to(device), torch.ones(64, device=device)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-loader = iter(torch.utils.data.DataLoader(range(10**9), 4, collate_fn=len))
-benchmark = Client(f"\0{sys.argv[1]}")
-while True:
-    model.eval()  # so that waiting for a turn counts as a pause
-    wait_s = benchmark.recv() / 1000
-    model.train()
-    for step in range(-4, STEPS):
-        if step == 0:
-            began = time.perf_counter()
-        next(loader)
+loader = torch.utils.data.DataLoader(range(10**9), 4, collate_fn=len)
+
+
+def turn(batches, wait_s):
+    """Seconds a step. Part of it is a wait by the clock."""
+    began = time.perf_counter()
+    for _ in range(STEPS):
+        next(batches)
         optimizer.zero_grad()
         deadline = time.perf_counter() + wait_s
         while time.perf_counter() < deadline:
             pass
         model(batch).sum().backward()
         optimizer.step()
-    benchmark.send(1000 * (time.perf_counter() - began) / STEPS)
+    return (time.perf_counter() - began) / STEPS
+
+
+def unwatched_turn(batches, wait_s):
+    backward, hooks, entry = torch.autograd.backward, dict(step_hooks), vars(model).pop("_compiled_call_impl")
+    torch.autograd.backward = getattr(backward, "__wrapped__", backward)
+    step_hooks.clear()
+    seconds = turn(batches, wait_s)
+    torch.autograd.backward, vars(model)["_compiled_call_impl"] = backward, entry
+    step_hooks.update(hooks)
+    return seconds
+
+
+watched, plain, wait_s = iter(loader), loader._get_iterator(), 0.002
+turn(watched, wait_s)
+wait_s += STEP_S - statistics.median(turn(watched, wait_s) for _ in range(15))
+for _ in range(TURNS):
+    print("pair", unwatched_turn(plain, wait_s), turn(watched, wait_s))

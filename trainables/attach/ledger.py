@@ -26,7 +26,7 @@ class Ledger:
     def __init__(self, job: Job, passes: Passes) -> None:
         self.by_inputs = True  # no loader says how large the batches are
         self.mishap = False  # since the last step a pass failed, or its work was thrown away
-        self.mishaps = 0
+        self.mishaps = self.last_batches = 0
         self.cards = 1  # that this process drives
         self.called: set[Model] = set()
         self.on_change = lambda: None  # the way of counting has changed
@@ -93,7 +93,7 @@ class Ledger:
             self._unfed, self._batches_per_pass = 0, 1
         else:
             sizes = self._unusual(backwards)
-        self.mishap = False
+        self.mishap, self.last_batches = False, len(sizes)
         if sizes:
             self.shapes.append(sizes)
         tokens = 0
@@ -120,7 +120,7 @@ class Ledger:
         """The latest of a loader's batches, as many as were used. The rest were skipped, or are read ahead."""
         unspent, count = each.unspent, len(backwards)
         if len(unspent) > count:
-            count = _batches_used(unspent, backwards)
+            count = _batches_used(unspent, backwards) if backwards else self.last_batches or len(unspent)
         if self.mishap and len(unspent) > 1 and backwards:
             count = min(count, max(1, round(len(backwards) * self._batches_per_pass)))
         sizes = unspent[max(0, len(unspent) - count) :]

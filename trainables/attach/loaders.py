@@ -2,9 +2,11 @@
 
 import contextlib
 import inspect
+import itertools
+import math
 import threading
 import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
@@ -18,7 +20,7 @@ from scalesweep.trainables.attach.patching import Function, around
 from scalesweep.trainables.resident import ResidentDataset
 
 _MAIN_THREAD = threading.main_thread().ident
-_DRAWN = "_scalesweep_drawn"  # on torch's iterator: how many indices it drew for each batch on its way
+_DRAWN = "_scalesweep_drawn"  # on torch's iterator: the indices of each batch
 _ARGUMENTS = {
     "workers": "num_workers",
     "pin_memory": "pin_memory",
@@ -55,7 +57,7 @@ class Loaders:
 
     def watch(self) -> None:
         self.is_watching = True
-        signature, next_index = inspect.signature(DataLoader.__init__), _BaseDataLoaderIter._next_index
+        signature = inspect.signature(DataLoader.__init__)
 
         @around(DataLoader, "__init__")
         def construct(original: Function, *args: Any, **kwargs: Any) -> None:
@@ -72,18 +74,19 @@ class Loaders:
         def iterate(original: Function, loader: DataLoader[Any]) -> Any:
             return Tap(self, loader, original) if self.is_watching and not get_worker_info() else original(loader)
 
-        def draw(iterator: Any) -> Any:
-            index = next_index(iterator)
-            if iterator._auto_collation:
-                try:
-                    iterator._scalesweep_drawn.append(len(index))
-                except AttributeError:
-                    setattr(iterator, _DRAWN, deque([len(index)]))
-                except TypeError:  # a sampler's own kind of batch
-                    pass
-            return index
+        _BaseDataLoaderIter._sampler_iter = _Indices(self)  # type: ignore[assignment]
 
-        _BaseDataLoaderIter._next_index = draw  # type: ignore[method-assign]
+
+class _Indices:
+    """Copies the indices that an iterator draws. Having no `__get__`, it adds no Python to a fetch."""
+
+    def __init__(self, loaders: Loaders) -> None:
+        self._loaders = loaders
+
+    def __set__(self, iterator: Any, indices: Any) -> None:
+        if self._loaders.is_watching and iterator._auto_collation and inspect.isgenerator(indices):
+            indices, vars(iterator)[_DRAWN] = itertools.tee(indices)
+        vars(iterator)["_sampler_iter"] = indices
 
 
 class Tap:
@@ -92,10 +95,12 @@ class Tap:
     def __init__(self, loaders: Loaders, loader: DataLoader[Any], iterate: Function) -> None:
         self.loader, self._loaders, self._passes, self._iterate = loader, loaders, loaders.passes, iterate
         self._iterator: Any = None
+        self._drawn: Any = None
         self._resident: ResidentDataset | None
         self._is_map = not isinstance(loader.dataset, IterableDataset)
         self._left: int | None = None  # batches until the epoch's end, once the source has been restarted
-        self._given = 0
+        self._given = self._hurry_until = 0
+        self._sizes: Iterator[int] | None = None  # of the batches to come, where their indices tell
         with loaders.unwatched():
             data, self._resident = loaders.resident(loader) or ("loader", None)
         settings = {"data": data}
@@ -123,7 +128,19 @@ class Tap:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_iterator"), name)
 
+    def hurry(self, batches: int) -> None:
+        """So many fetches need no care."""
+        known = self._sizes is not None
+        self._hurry_until = int(min(self._given + batches * known, self.record.length or math.inf))
+
     def __next__(self) -> Any:
+        if self._given < self._hurry_until:
+            began = monotonic()
+            batch = next(self._iterator)
+            self._passes.wait += monotonic() - began
+            self._given += 1
+            self.record.unspent.append(next(self._sizes))  # type: ignore[arg-type]
+            return batch
         passes, record, loaders = self._passes, self.record, self._loaders
         if passes.stretches or not record.begun or loaders.drain or loaders.replay or self._iterator is None:
             return self._next_with_care()
@@ -133,6 +150,8 @@ class Tap:
         finally:
             if threading.get_ident() == _MAIN_THREAD:
                 passes.wait += monotonic() - began
+            else:
+                self._sizes = None
         record.unspent.append(size)
         passes.fetched = True
         return batch
@@ -162,10 +181,9 @@ class Tap:
         return self._loaders.replay is not None and (self.record.identity in trained or not trained)
 
     def open(self) -> None:
-        with contextlib.suppress(AttributeError):  # persistent workers reuse their iterator
-            getattr(self.loader._iterator, _DRAWN).clear()
         self._iterator = iter(self._resident) if self._resident else self._iterate(self.loader)
         self._left = None
+        self._drawn = getattr(self._iterator, _DRAWN, None)
 
     def close(self) -> None:
         """Ends the workers."""
@@ -183,10 +201,14 @@ class Tap:
             raise
         self._given += 1
         if self._resident:
+            self._sizes = itertools.repeat(self._resident.batch_size)
             return batch, self._resident.batch_size
-        drawn = self._iterator.__dict__.get(_DRAWN)
-        asked = drawn.popleft() if drawn else None
-        return batch, asked if asked and self._is_map else rows(batch, asked)
+        indices = self._drawn and next(self._drawn, None)
+        asked = len(indices) if hasattr(indices, "__len__") else self.loader.batch_size
+        if not (asked and self._is_map and hasattr(indices, "__len__")):
+            return batch, rows(batch, asked)
+        self._sizes = map(len, self._drawn)
+        return batch, asked
 
     def fetch_any(self) -> tuple[Any, int]:
         """The same, from the next epoch if this one is over."""

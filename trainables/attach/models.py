@@ -34,6 +34,7 @@ class Model:
         self.call = _own_call(module)  # levers replace it with a function that calls it
         self.inner = module.module if isinstance(module, nn.DataParallel | DistributedDataParallel) else module
         self.trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self.watched = self.call  # and the ledger's function calls that
         self.time_major: tuple[int, ...] | None = None  # the (length, batch) that a recurrent or attention layer saw
         self.batch_dim = 0
         self.autocast: torch.dtype | None = None  # what was on around its first training call
@@ -79,6 +80,15 @@ class Models:
                 return compiled(*args, **kwargs) if self._inside else self._meet(module, *args, **kwargs)
 
             vars(module)[_ENTRY] = _Entry(first_call)
+
+    def take_out(self) -> None:
+        """Leaves only the levers' part of each call."""
+        for model in self.all:
+            vars(model.module)[_ENTRY] = None if model.call == model.module._call_impl else _Entry(model.call)
+
+    def put_back(self) -> None:
+        for model in self.all:
+            vars(model.module)[_ENTRY] = model.watched
 
     def stop_looking(self) -> None:
         """From here on only the models' own calls cost anything."""
@@ -126,7 +136,7 @@ class Models:
                 ledger.forward(model, given, derived, before, after)
             return output
 
-        vars(model.module)[_ENTRY] = _Entry(call)
+        model.watched = vars(model.module)[_ENTRY] = _Entry(call)
 
     def _study(self, model: Model, args: Any, kwargs: Any) -> Any:
         """One of the first calls, in which there is time to see how the model reads its input."""

@@ -45,6 +45,7 @@ class Stretch:
 class Passes:
     def __init__(self) -> None:
         self.clock: Clock | None = None
+        self.on_turn = lambda: None  # the script may be about to do something unusual
         self.current: Pass | None = None  # the latest that trained
         self.training: list[Pass] = []  # those that may still deliver
         self.trained: set[weakref.ref[Any]] = set()  # loaders
@@ -69,6 +70,7 @@ class Passes:
 
     def note(self, what: Pass | str) -> None:
         """The script turns to something else."""
+        self.on_turn()
         self.stretches.append(Stretch(what, self.clock.mark() if self.clock else None))
 
     def settle(self) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from scalesweep.trainables import levers, probes
 from scalesweep.trainables.attach import pauses, reporting
+from scalesweep.trainables.attach.cruise import Cruise
 from scalesweep.trainables.attach.ledger import Ledger
 from scalesweep.trainables.attach.loaders import Loaders
 from scalesweep.trainables.attach.models import Models
@@ -44,6 +45,7 @@ class Run:
         self.after_step: defaultdict[int, list[Callable[[], Any]]] = defaultdict(list)  # by step, from 1 to _EARLY
         self.experiment: Iterator[None] | None = None  # advanced after each step, in place of timing it
         self._recorder: Recorder | None = None
+        self._cruise = Cruise(self, self._obey)
         self._began = 0.0
         self._saved = False
         self.steps.watch_optimizers()
@@ -53,6 +55,7 @@ class Run:
         self.loaders.on_first_pass = lambda: self._trail.moment(READY)
         self.steps.on_first_backward[:0] = [self.peers.check_ranks, lambda: self._trail.moment(READY)]
         self.steps.on_succession = self.ledger.on_change = self._disturb
+        self.passes.on_turn = self._cruise.end
         self.after_step[2].append(self.models.stop_looking)
         for part in (self.loaders, self.models, self.steps, self.peers):
             part.watch()
@@ -95,7 +98,9 @@ class Run:
                 if recorder is None:
                     return
             if verdict := recorder.step(samples, tokens, wait if wait > 0 else 0, first, skipped):
-                self._obey(verdict, recorder)
+                self._obey(verdict)
+            else:
+                self._cruise.consider(recorder, tokens)
         except TrialError as error:
             self.abort(error)
 
@@ -137,11 +142,15 @@ class Run:
         self.loaders.on_short_epoch = self._recorder.forget_drain
         return self._recorder
 
-    def _obey(self, verdict: Next, recorder: Recorder) -> None:
+    def _obey(self, verdict: Next) -> None:
         if verdict is Next.DRAIN:
             self.loaders.drain = True
             return
-        report = self._complete(recorder.report())
+        assert self._recorder
+        try:
+            report = self._complete(self._recorder.report())
+        except TrialError as error:
+            self.abort(error)
         report.final = not self.job.probe or "replay_host_ms" in self.figures
         self.send(report)  # the figure is safe now, whatever a probe does
         if report.final:

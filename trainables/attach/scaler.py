@@ -43,6 +43,8 @@ class Scaler:
             around(torch.nn.utils, name)(clip)
 
     def _scaled_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if torch._C._current_graph_task_id() != -1:  # a checkpoint's own
+            return self._backward(tensors, *args, **kwargs)
         if self._theirs:
             self._steps.scaled_steps += 1
             return self._backward(tensors, *args, **kwargs)
@@ -103,11 +105,20 @@ class Scaler:
                 self._stale = True
             return loss
 
+        prime(optimizer)
         self._wrapped.add(optimizer)
         optimizer.step = types.MethodType(step, optimizer)
 
     def _has_stepped(self, optimizer: Any) -> bool:
         return bool(self._scaler._per_optimizer_states[id(optimizer)]["stage"].name == "STEPPED")
+
+
+def prime(optimizer: Any) -> None:
+    """Fused SGD leaves its momentum uninitialised if a scaler skips its first step."""
+    for group in optimizer.param_groups:
+        for weight in group["params"] if group.get("fused") and group.get("momentum") else ():
+            if optimizer.state[weight].get("momentum_buffer") is None:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
 
 def _gradients(optimizer: Any) -> list[torch.Tensor]:

@@ -1,5 +1,6 @@
 """Sees the backward passes, and knows when a step has ended."""
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import _global_optimizer_post_hooks, register_optimizer_step_post_hook
 
 from scalesweep.trainables.attach import graph
 from scalesweep.trainables.attach.ledger import Ledger
@@ -34,17 +35,19 @@ class Steps:
         self.backwards = self.last_backwards = 0  # in the step in progress, and in the one before
         self.is_compiled = False  # some of the first forward passes
         self.is_scaling = False  # a gradient scaler is taking a step
-        self.scaled_steps = 0
+        self.scaled_steps = self.calls = 0
+        self.may_have_missed = False  # a backward pass of the step in progress
         self._passes, self._ledger, self._on_step = passes, ledger, on_step
         self._lead: Any = None
         self._inside = False
-        self._other_steps = self._calls = 0
+        self._other_steps = self._next_loss = 0
         self._unseen = _UnseenUpdates()
 
     def watch(self) -> None:
         plain = torch.autograd.backward
         untraced = torch._disable_dynamo(self._backward)
 
+        @functools.wraps(plain)
         def backward(*args: Any, **kwargs: Any) -> None:
             if is_dynamo_compiling():
                 return untraced(*args, **kwargs)
@@ -52,25 +55,36 @@ class Steps:
                 return plain(*args, **kwargs)
             return self._backward(*args, **kwargs)
 
-        def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if not is_dynamo_compiling() and not self._inside:
-                self._stepped(optimizer, False)
-
-        torch.autograd.backward = backward
-        register_optimizer_step_post_hook(after_step)
+        self._watched = torch.autograd.backward = backward
+        self._hook = register_optimizer_step_post_hook(self.after_step).id
 
         @around(torch.amp.GradScaler, "step")
         def scaled_step(original: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not scaler._enabled:
                 return original(scaler, optimizer, *args, **kwargs)
-            before, self.is_scaling = self._calls, True
+            before, self.is_scaling = self.calls, True
             try:
                 result = original(scaler, optimizer, *args, **kwargs)
             finally:
                 self.is_scaling = False
-            if self._calls == before and hasattr(optimizer, "param_groups") and not self._unseen.period:
+            if self.calls == before and hasattr(optimizer, "param_groups") and not self._unseen.period:
                 self._stepped(optimizer, True)
             return result
+
+    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not is_dynamo_compiling() and not self._inside:
+            self._stepped(optimizer, False)
+
+    def take_out(self, after_step: Function) -> None:
+        """Leaves only the levers' part of a backward pass, and another hook for the steps."""
+        _global_optimizer_post_hooks[self._hook] = after_step
+        if torch.autograd.backward is self._watched:
+            torch.autograd.backward = self.backward
+
+    def put_back(self) -> None:
+        _global_optimizer_post_hooks[self._hook] = self.after_step
+        if torch.autograd.backward is self.backward:
+            torch.autograd.backward = self._watched
 
     def watch_optimizers(self) -> None:
         @around(torch.optim.Optimizer, "__init__")
@@ -86,8 +100,10 @@ class Steps:
             passes.turn, passes.fetched = passes.turn + 1, False
         if passes.steps < 2:
             self._study(tensors)
-        if not passes.steps & 7 and isinstance(loss := tensors[0] if type(tensors) is tuple else tensors, torch.Tensor):
-            self.losses.extend(() if loss.ndim else [loss.detach()])
+        if passes.steps >= self._next_loss:
+            self._next_loss, loss = passes.steps + 8, tensors[0] if type(tensors) is tuple else tensors
+            if isinstance(loss, torch.Tensor) and not loss.ndim:
+                self.losses.append(loss.detach())
         self._inside = True
         try:
             self.backward(tensors, *args, **kwargs)
@@ -117,17 +133,18 @@ class Steps:
                 self._ledger.forget()
 
     def _stepped(self, optimizer: Any, skipped: bool) -> None:
-        self._calls += 1
+        self.calls += 1
+        self._passes.on_turn()
         if optimizer is not self._lead and not self._is_counted(optimizer):
             self._ledger.apply()
-        elif self.backwards or self.first_backward is None:  # or else it is the same step, seen through a wrapper
+        elif self.backwards or self.may_have_missed or self.first_backward is None:  # or it was seen through a wrapper
             self._other_steps = 0
             if (overflow := optimizer.__dict__.get("found_inf")) is not None:
                 self.overflows.append(overflow)
             self._end(skipped)
 
     def _end(self, skipped: bool) -> None:
-        self.last_backwards, self.backwards = self.backwards, 0
+        self.last_backwards, self.backwards, self.may_have_missed = self.backwards, 0, False
         self._on_step(skipped)
 
     def _is_counted(self, optimizer: Any) -> bool:

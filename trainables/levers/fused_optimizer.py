@@ -3,6 +3,7 @@
 from typing import Any
 
 from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.attach.scaler import prime
 
 
 def apply(run: Run, on: bool) -> None:
@@ -22,6 +23,7 @@ def _switch(optimizer: Any, on: bool) -> None:
     for weight, state in optimizer.state.items():
         if hasattr(state.get("step"), "to"):
             state["step"] = state["step"].to(weight.device if on else "cpu")
+    prime(optimizer)
 
 
 def _is_fused(optimizer: Any) -> bool:

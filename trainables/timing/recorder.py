@@ -29,7 +29,7 @@ class Recorder:
         """
         self.rhythm = Rhythm()
         self._clock, self._meter, self._agree, self._earlier_s = clock, meter, agree, earlier_s
-        self._told = array("d")
+        self._told: list[float] = []
         self._count = self._floor = 0
         self._drained = 0 if hello.warm else -1
         self._read_to = self._checked_mark = clock.mark()
@@ -44,7 +44,7 @@ class Recorder:
     def step(self, samples: int, tokens: int, wait: float, first: bool, skipped: bool) -> Next | None:
         self._count = count = self._count + 1
         now = monotonic()
-        self._told.fromlist([now, self._paused_s, samples, tokens, wait, first, skipped])
+        self._told += now, self._paused_s, samples, tokens, wait, first, skipped
         if first or count >= self._mark_at or now >= self._mark_by or count >= self._turn_at:
             self._unread.append((count, self._clock.mark(), self._pauses))
             self._pauses, self._paused_s = [], 0.0
@@ -105,7 +105,7 @@ class Recorder:
             pauses += paused
             clock.recycle(self._read_to)
             self._read_to, self._earlier_s = mark, 0
-        told, self._told = self._told.tobytes(), array("d")
+        told, self._told = array("d", self._told).tobytes(), []
         state = self.rhythm, self._floor, self._drained, self._peers_starved
         return Update(told, spans, pauses, _card_memory(clock.device), *state)
 
