@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 
-def next_step(point: Any, summary: pd.DataFrame) -> str:
+def next_step(point: Any, summary: pd.DataFrame, scripted: bool) -> str:
     """The first remedy for the point's bottleneck that the sweep has not tried."""
 
     def untried(axis: str, *values: Any) -> bool:
@@ -13,7 +13,9 @@ def next_step(point: Any, summary: pd.DataFrame) -> str:
 
     cuda, ran = point["device"] == "cuda", summary[summary["status"].isin(["ok", "pruned"])]
     room = not (summary["status"] == "oom").any() and not 2 * point["peak_memory_gib"] > point["card_memory_gib"]
-    larger = (room, f"Try batch_per_gpu: {2 * ran['batch_per_gpu'].max()}, to spread each step's fixed costs.")
+    how = " Pass it to the script as {batch_per_gpu}." if scripted and point["data"] is None else ""
+    larger = (room, f"Try batch_per_gpu: {2 * ran['batch_per_gpu'].max()}, to spread each step's fixed costs.{how}")
+    accumulate = "Have the script accumulate 4 batches a step" if scripted else "Try accumulate: 4"
     compiled = (untried("compile", True), "Try compile: true.")
     resident = (untried("data", "device"), "Try data: device, if the dataset fits and needs no random augmentation.")
     remedies = {
@@ -30,6 +32,7 @@ def next_step(point: Any, summary: pd.DataFrame) -> str:
             ),
             (point["strategy"] == "dp" and untried("strategy", "ddp"), "Try strategy: ddp."),
             larger,
+            (cuda and untried("cuda_graphs", True), "Try cuda_graphs: true."),
             compiled,
         ],
         "compute": [
@@ -45,7 +48,7 @@ def next_step(point: Any, summary: pd.DataFrame) -> str:
             (point["strategy"] != "ddp" and untried("strategy", "ddp"), "Try strategy: ddp."),
             (untried("sync_batchnorm", False) and point["sync_batchnorm"] is True, "Try sync_batchnorm: false."),
             larger,
-            (summary["accumulate"].fillna(1).max() == 1, "Try accumulate: 4, to exchange gradients less often."),
+            (summary["accumulate"].fillna(1).max() == 1, f"{accumulate}, to exchange gradients less often."),
             (True, "Use fewer GPUs, or a faster link between them."),
         ],
     }

@@ -34,6 +34,7 @@ class Manifest:
     first_point: str | None = None
     price_per_gpu_hour: float | None = None
     objective: str = "throughput"
+    scripted: bool = False
 
     def metadata(self) -> dict[str, str]:
         return {"scalesweep.format": str(FORMAT_VERSION), "scalesweep.sweep": json.dumps(asdict(self))}

@@ -36,7 +36,7 @@ def answer(summary: pd.DataFrame, manifest: Manifest) -> dict[str, str]:
     if len(first) and len(points) > 1:
         found |= _gain(best, _plain(first.iloc[0]), points, searched)
     if best["bottleneck"]:
-        found |= {"Limit": _limit(best), "Next": advice.next_step(best, summary)}
+        found |= {"Limit": _limit(best), "Next": advice.next_step(best, summary, manifest.scripted)}
     if trend := _trend(summary, best["point"]):
         found["Scaling"] = trend
     if manifest.price_per_gpu_hour is not None:

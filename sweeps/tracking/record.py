@@ -104,6 +104,7 @@ class Record:
             swept=grid.shown(sweep.points),
             price_per_gpu_hour=sweep.price_per_gpu_hour,
             objective=sweep.objective,
+            scripted=bool(sweep.target.command),
         )
         self.name_first(sweep.points[0])
         scaling = {point.id: point.scaling for point in sweep.points}

@@ -74,7 +74,7 @@ class Loaders:
         def iterate(original: Function, loader: DataLoader[Any]) -> Any:
             return Tap(self, loader, original) if self.is_watching and not get_worker_info() else original(loader)
 
-        _BaseDataLoaderIter._sampler_iter = _Indices(self)  # type: ignore[assignment]
+        _BaseDataLoaderIter._sampler_iter = _Indices(self)
 
 
 class _Indices:
@@ -203,7 +203,7 @@ class Tap:
         if self._resident:
             self._sizes = itertools.repeat(self._resident.batch_size)
             return batch, self._resident.batch_size
-        indices = self._drawn and next(self._drawn, None)
+        indices: Any = self._drawn and next(self._drawn, None)
         asked = len(indices) if hasattr(indices, "__len__") else self.loader.batch_size
         if not (asked and self._is_map and hasattr(indices, "__len__")):
             return batch, rows(batch, asked)
