@@ -77,6 +77,14 @@ def test_a_remedy_that_the_sweep_tried_is_not_advised():
     assert "read_loss" not in answered(reading, trials([900], read_loss=False))["Next"]
 
 
+def test_a_script_is_not_advised_what_cannot_reach_it():
+    no_loader = trials([1000], kernel_ms=10.0, data=None, replay_host_ms=None)
+    assert "as {batch_per_gpu}" in answered(no_loader, scripted=True)["Next"]
+    exchanging = trials([1000], gpus=2, replay_alone_ms=10.0, card_memory_gib=5.0)
+    assert "accumulate: 4" in answered(exchanging)["Next"]
+    assert "accumulate: 4" not in answered(exchanging, scripted=True)["Next"]
+
+
 def test_a_search_is_said_to_have_measured_afresh_only_if_it_did():
     look, replayed = trials([120], flags="search"), trials([None], workers=2, flags="search", status="pruned")
     fresh = [row | {"trial": "fresh"} for row in trials([100])]

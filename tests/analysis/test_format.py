@@ -25,3 +25,11 @@ def test_writing_to_the_folder_again_loses_nothing(tmp_path, name):
     Store.open(Folder(shutil.copytree(STORED, tmp_path / "copy"))).merge()
     then = pd.read_parquet(STORED / name)
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "copy" / name)[then.columns], then)
+
+
+def test_a_released_script_sweep_keeps_its_rates_and_claims_no_part_that_it_did_not_measure():
+    stored = STORED.with_name("format-1-script")
+    then, now = pd.read_parquet(stored / "summary.parquet"), load(stored).set_index("gpus")
+    kept = ["samples_per_s", "input_ms", "compute_ms"]
+    assert now[kept].to_numpy() == pytest.approx(then[kept].to_numpy())
+    assert now["transfer_ms"].isna().all() and pd.isna(now.loc[2, "communication_ms"])

@@ -35,9 +35,10 @@ class Line:
     """Joins a recorder to a meter in the same process."""
 
     def __init__(self, measure):
-        self.measure = measure
+        self.measure, self.messages = measure, 0
 
     def send(self, message):
+        self.messages += 1
         if isinstance(message, Hello):
             self.meter = Meter(self.measure, message)
         else:
@@ -85,3 +86,14 @@ def test_a_search_does_not_give_up_on_the_refill(share, cut):
 def test_a_long_pause_after_a_drain_is_drained_again():
     report, drains = replay(88, iter([88, 88, 1500]), max_seconds=30)
     assert drains == 2 and report.figures["step_ms"] == pytest.approx(88 + 1800 / 780, rel=0.02)
+
+
+def test_short_steps_are_seldom_judged():
+    line, began = Line(Measure()), Played.now
+    steps = Recorder(Played(torch.device("cpu")), line, Hello(0, os.getpid(), began))
+    steps.rhythm = Rhythm(4, 1e6)
+    while True:
+        Played.now += 0.0025
+        if steps.step(1, 0, 0, False, False) is Next.STOP:
+            break
+    assert line.messages <= 14 and 2 <= Played.now - began < 2.3

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -45,28 +42,6 @@ def test_rounds_slowed_by_workers_refilling_their_queues_do_not_count():
     assert refilled(steps([1.2] + [0.056] * 12 + [0.051] * 12 + [0.044] * 36), 0, Rhythm(12)) == 25
     assert refilled(steps([1.2] + [0.044] * 60), 0, Rhythm(12)) == 0
     assert refilled(steps([0.056] * 24 + [0.044] * 36, first=np.arange(60) % 30 == 0), 0, Rhythm(12)) == 0
-
-
-def test_the_meter_imports_nothing_and_seldom_checks_while_it_times():
-    program = """
-import sys, torch
-from scalesweep.trainables.timing.meter import Clock, Measure, Meter, Next, Rhythm
-
-class Ticking(Clock):
-    now = checks = 0
-    def mark(self):
-        self.now += 0.0025
-        return self.now
-    def wait(self, mark):
-        self.checks += 1
-
-meter, before = Meter(Ticking(torch.device("cpu")), Measure()), set(sys.modules)
-meter.rhythm = Rhythm(4, 1e6)
-while meter.step(1, 0, False) is not Next.STOP:
-    pass
-assert set(sys.modules) == before and meter.clock.checks <= 10 and 2 <= meter.clock.now < 2.3
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @given(st.integers(1, 16), st.floats(0.01, 2), st.floats(0.01, 0.5), st.integers(70, 300), st.floats(0, 2))
