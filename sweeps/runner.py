@@ -11,19 +11,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.tuning import RECIPE
 from scalesweep.sweeps.cli.progress import Progress
 from scalesweep.sweeps.config import grid
 from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.largest import Largest
 from scalesweep.sweeps.planners.schedule import OUT_OF_TIME, FullGrid, Row, Schedule, Task
 from scalesweep.sweeps.planners.search import Search
+from scalesweep.sweeps.planners.tune import Tune
 from scalesweep.sweeps.ray import cluster, shipping
 from scalesweep.sweeps.ray.dispatch import Dispatcher
 from scalesweep.sweeps.ray.placement import Nodes, Placement
 from scalesweep.sweeps.tracking import lock
 from scalesweep.sweeps.tracking import tracker as tracking
 from scalesweep.sweeps.tracking.publish import Result, publish
-from scalesweep.sweeps.tracking.record import Record
+from scalesweep.sweeps.tracking.record import Record, writing
 from scalesweep.trainables.process import mounts
 from scalesweep.trainables.process.trial import Outcome
 from scalesweep.vocabulary.errors import InputError, SweepError, suggest
@@ -115,11 +117,17 @@ def _measure(
             return Search(sweep, points, done, seconds_left)
         return FullGrid(points, sweep.repeats, sweep.diagnose, done)
 
-    schedule = Largest(list(runnable), settled, plan)
-    exact = sweep.search == "grid" and all(point.settings["batch_per_gpu"] != grid.MAX for point in runnable)
+    schedule: Schedule
+    if sweep.tunes and runnable:
+        schedule = Tune(sweep, nodes.device, record.store.folder, settled, seconds_left)
+        work = f"tuning for up to {sweep.budget_seconds:g} s"
+    else:
+        schedule = Largest(list(runnable), settled, plan)
+        exact = sweep.search == "grid" and all(point.settings["batch_per_gpu"] != grid.MAX for point in runnable)
+        work = f"{'about ' * (not exact)}{schedule.left()} trials to run"
     place = f"{nodes.usual or 'NVIDIA'} GPUs" if nodes.device == "cuda" else "cpu ranks, not GPUs"
     progress.note(
-        f"{sweep.name}: {'about ' * (not exact)}{schedule.left()} trials to run on {place}"
+        f"{sweep.name}: {work} on {place}"
         + f"; {len(settled)} already done" * bool(settled)
         + f"; {len(sweep.points) - len(runnable)} points skipped" * (len(runnable) < len(sweep.points))
     )
@@ -135,7 +143,13 @@ def _measure(
         from scalesweep.sweeps.ray.adapter import drive  # Ray reads its settings on import, so not before `connect`
 
         drive(dispatcher, shipping.gather(sweep.target, travels=not ray.embedded))
-    if seconds_left() < 0:
+    if isinstance(schedule, Tune):
+        with writing(record.store.folder):
+            if schedule.recipe:
+                schedule.recipe.save(record.store.folder)
+            else:
+                record.store.folder.delete(RECIPE)
+    elif seconds_left() < 0:
         progress.note("budget_seconds ran out, so this is the best so far. The same command goes on from here.")
         tried = {row["point"] for row in record.store.rows.values()}
         for point in runnable:

@@ -19,7 +19,7 @@ def axis_row(axis):
 
 TABLES = {"axes": "\n".join(map(axis_row, AXES.values()))}
 TABLES["flags"] = "\n".join(f"| `{flag}` | {text} |" for flag, text in FLAGS.items())
-for group in ("IDENTITY", "FIGURES", "PROBES", "ENVIRONMENT", "TRIAL", "STEP", "DERIVED"):
+for group in ("IDENTITY", "FIGURES", "PROBES", "ENVIRONMENT", "TRIAL", "STEP", "LOSS", "DERIVED"):
     columns = getattr(schema, group, DERIVED)
     TABLES[group.lower()] = "\n".join(f"| `{name}` | {meaning} |" for name, (_, meaning) in columns.items())
 PAGES = {page: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}

@@ -1,7 +1,10 @@
 """Batches in any nesting of tuples, lists, dicts and dataclasses, with None and strings among the tensors."""
 
 import copy
+import ctypes
 import dataclasses
+import re
+import zlib
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -62,6 +65,26 @@ def to_device(batch: Any, device: torch.device, non_blocking: bool = False, chan
         return leaf
 
     return map_leaves(move, batch)
+
+
+def checksums(batch: Any, samples: int) -> list[int]:
+    """One for each sample, over its tensors, numbers and text."""
+    sums = [0] * samples
+    for leaf in leaves(
+        batch, lambda node: isinstance(node, list | tuple) and len(node) == samples and not tensors(node)
+    ):
+        if hasattr(leaf, "__array_interface__"):
+            parts = [leaf.tobytes()] * samples
+        elif isinstance(leaf, torch.Tensor) and not leaf.is_nested:
+            held = leaf.detach().cpu().to_dense().contiguous()
+            whole = ctypes.string_at(held.data_ptr(), held.nbytes)
+            size = len(whole) // samples if held.shape[:1] == (samples,) else 0
+            parts = [whole[at * size : (at + 1) * size] if size else whole for at in range(samples)]
+        else:
+            column = leaf if isinstance(leaf, list | tuple) else [leaf] * samples
+            parts = [re.sub(" at 0x\\w+", "", repr(each)).encode() for each in column]
+        sums = list(map(zlib.crc32, parts, sums))
+    return sums
 
 
 def collate(samples: list[Any]) -> Any:

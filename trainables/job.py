@@ -19,8 +19,9 @@ class Measure:
     timeout_seconds: float = 600
 
 
-# The kinds of trial. A look and a fit only serve to choose, and their kind becomes a flag of their row.
-TIME, LOOK, FIT = "time", "search", "fit"
+# The kinds of trial. All but the first only serve to choose, and their kind becomes a flag of their row.
+TIME, LOOK, FIT, VERIFY = "time", "search", "fit", "verify"
+APPLY = "apply"  # no trial, but the real training
 
 # Ways to start a trial, each learnt from an attempt that needed it. See Relaunch.
 RANKED = "ranked"  # torchrun's variables, even on one GPU
@@ -52,6 +53,9 @@ class Job:
     modes: tuple[str, ...] = ()
     side_effects: bool = False
     sweep_id: str = "alone"  # the trials of one sweep share their downloads
+    seed: int = 0  # of a verifying trial
+    steps: int = 0  # that it takes
+    trains_on: str | None = None  # when applied: the class of the dataset that was verified
 
     def asked(self, axis: str) -> Any:
         """What must be in effect, or None. A workload's defaults leave what it sets up itself alone."""
@@ -122,6 +126,7 @@ class Report:
     figures: dict[str, Any] = field(default_factory=dict)  # by result column
     flags: list[str] = field(default_factory=list)
     steps: dict[str, list[Any]] = field(default_factory=dict)
+    losses: list[float] = field(default_factory=list)  # a verifying trial's, by step
     window: tuple[float, float] = (0, 0)  # on the node's monotonic clock
     gpus: int = 1  # how many of the trial's GPUs this process drives
     time: float = field(default_factory=time.time)
@@ -131,6 +136,17 @@ class Report:
         draft = Path(folder, f"{os.getpid()}-{kind}.draft")
         draft.write_text(json.dumps(asdict(self)))
         draft.replace(draft.with_suffix(".report"))
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A lever's change, as plain PyTorch."""
+
+    file: str
+    line: int
+    how: str  # code to insert "before" or "after" the line, "arguments" of its call, or a guide to "rewrite" it
+    code: str
+    library: str | None = None  # that makes the call, on behalf of this line
 
 
 @dataclass(frozen=True)

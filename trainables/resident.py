@@ -42,6 +42,8 @@ class ResidentDataset:
         MemoryError: the shard will not fit. It is raised after the first few samples.
     """
 
+    _ROOM = 1.0  # the share of the free memory that it may take
+
     def __init__(
         self,
         dataset: Any,
@@ -91,7 +93,7 @@ class ResidentDataset:
             place, free = "the host", int(0.8 * limits.memory()[0] / limits.local_ranks())
             if self._in_place and torch.cuda.is_available():
                 needed = 1 << (needed - 1).bit_length()  # the pinned allocator rounds up to a power of two
-        if needed > free:
+        if needed > (free := int(self._ROOM * free)):
             raise MemoryError(
                 f"This rank's shard needs {needed / 2**30:.1f} GiB on {place}, which has {free / 2**30:.1f} GiB for "
                 "it. Use more GPUs, a smaller dtype, or a loader."

@@ -8,7 +8,7 @@ Settings = Mapping[str, Any]
 
 
 def _has_loader(settings: Settings) -> bool:
-    return settings.get("data") in ("loader", None)
+    return settings.get("data") in ("loader", None) and settings.get("cache") in ("none", None)
 
 
 def _has_workers(settings: Settings) -> bool:
@@ -56,6 +56,12 @@ def _strategy_conflict(settings: Settings, device: str | None) -> str | None:
     return None
 
 
+def _cache_conflict(settings: Settings, device: str | None) -> str | None:
+    if settings["cache"] != "none" and settings["data"] not in ("loader", None):
+        return "`cache` and `data` both hold the dataset. Use one."
+    return None
+
+
 PRECISIONS = ("default", "fp32", "tf32", "fp16", "bf16")
 DEFAULT_BATCH_PER_GPU = 32
 
@@ -78,6 +84,21 @@ AXES = {
             conflict=_strategy_conflict,
         ),
         Axis("data", str, "loader", "where batches come from", ("loader", "pinned", "device")),
+        Axis(
+            "cache",
+            str,
+            None,
+            "where a dataset that reads the same twice is kept; the loader's order and batches stay",
+            ("none", "host", "device"),
+            conflict=_cache_conflict,
+        ),
+        Axis(
+            "group_by_length",
+            bool,
+            None,
+            "samples of like length share a batch, so that less of it is padding",
+            remedy="It needs a DataLoader with a map-style dataset",
+        ),
         Axis("pin_memory", bool, False, "the loader pins its batches", matters=_has_loader),
         Axis("persistent_workers", bool, False, "workers outlive an epoch", matters=_has_workers),
         Axis("prefetch_factor", int, 2, "batches each worker prepares ahead", matters=_has_workers),
@@ -114,7 +135,7 @@ AXES = {
 }
 BATCH_AXES = ("global_batch", "batch_per_gpu")
 LOADER_AXES = ("workers", "persistent_workers", "prefetch_factor")
-FEED_AXES = (*LOADER_AXES, "pin_memory", "data")
+FEED_AXES = (*LOADER_AXES, "pin_memory", "data", "cache")
 PARAM, ENV = "param_", "env_"  # what the name of a parameter, and of an environment variable, begins with as a setting
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-SEARCH, FIT = "search", "fit"  # the kinds of trial that only serve to choose
-SLOWER = "The search tried it, and found a better point."
+SEARCH, FIT, VERIFY = "search", "fit", "verify"  # the kinds of trial that only serve to choose
+SLOWER = "The search tried it, and chose another point."
 FLAGS = {
     "unsteady": "The rate had not settled within the tolerance. Raise measure.max_seconds or repeats.",
     "single_repeat": "One repeat gives no interval. Set repeats to 3 or more.",
@@ -26,6 +26,10 @@ FLAGS = {
     "restart_estimated": "No epoch ended in time, so its restart is costed from the first. Raise measure.max_seconds.",
     SEARCH: "A brief look of `search: best`, which luck may have inflated. Run again to finish the search.",
     FIT: "A few steps, to see whether the batch trains. Put that batch in the grid for a figure.",
+    VERIFY: "A few seeded steps, to record the loss. They give no rate.",
+    "workers_share_seed": "Loader workers draw the same random numbers. Give each its own seed in `worker_init_fn`.",
+    "recompiles": "The model was compiled again at each of its first steps. Look for a Python value that it reads and "
+    "that keeps changing, or leave `compile` out.",
     "cut_short": "The search ended the trial early as clearly slower. Run the full grid for a firm figure.",
     "probes_failed": "The figure stands, but the diagnosis did not finish. Read the trial's log.",
     "wrapped_in_ddp": "The script is a single process, so each GPU ran a copy, with its model in DDP and its loader "

@@ -32,6 +32,7 @@ FIGURES: Columns = {
     "restart_ms": (float, "the part of `step_ms` that is epoch restarts"),
     "epoch_samples": (float, "samples in an epoch, where known"),
     "warmup_s": (float, "time in warm-up steps"),
+    "startup_s": (float, "from the import of torch to the fourth step's end, less four usual steps"),
     "validation_s": (float, "validation pauses, left out of the rate"),
     "checkpoint_s": (float, "checkpoint pauses, left out of the rate"),
     "peak_memory_gib": (float, "steady peak of the fullest rank: tensors on the card, or resident memory on CPU"),
@@ -83,6 +84,11 @@ TRIAL: Columns = {
     "window_steps": (int, "steps measured"),
     "window_margin": (float, "relative half-width of the 95% interval within the trial"),
     "warmup_steps": (int, "steps before the window"),
+    "purpose": (str, "what `tune` ran the trial for"),
+    "dataset": (str, "in a verifying trial, the class of the training's dataset"),
+    "batches_checksum": (str, "in a verifying trial, of the first rank's batches"),
+    "repeated_samples": (int, "in a verifying trial, samples that came twice in one epoch"),
+    "edits": (str, "in a verifying trial, its settings as plain PyTorch, in JSON"),
     "mlflow_run_id": (str, "the trial's MLflow run"),
 }
 STEP: Columns = {
@@ -99,6 +105,15 @@ STEP: Columns = {
     "measured": (bool, "inside the window; steps past the last whole epoch or round are neither"),
 }
 
+LOSS: Columns = {
+    "trial": (str, "joins `trials.parquet`"),
+    "point": (str, "joins `summary.parquet`"),
+    "settings": (str, "what was changed from the script as it is"),
+    "seed": (int, "added to the script's own"),
+    "step": (int, "from 0"),
+    "loss": (float, "the sum over the step's backward passes, averaged over the ranks"),
+}
+
 _ARROW = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
@@ -106,7 +121,7 @@ def _fields(columns: Columns) -> list[pa.Field]:
     return [pa.field(name, _ARROW[kind]) for name, (kind, _) in columns.items()]
 
 
-STEPS_SCHEMA = pa.schema(_fields(STEP))
+STEPS_SCHEMA, LOSSES_SCHEMA = pa.schema(_fields(STEP)), pa.schema(_fields(LOSS))
 
 
 def _param_column(values: Sequence[Any]) -> pa.Array:

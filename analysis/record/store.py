@@ -35,6 +35,7 @@ class Manifest:
     price_per_gpu_hour: float | None = None
     objective: str = "throughput"
     scripted: bool = False
+    tuned: bool = False  # the latest command was `tune`
 
     def metadata(self) -> dict[str, str]:
         return {"scalesweep.format": str(FORMAT_VERSION), "scalesweep.sweep": json.dumps(asdict(self))}

@@ -104,6 +104,10 @@ def _gain(best: Any, first: Any, points: pd.DataFrame, searched: bool) -> dict[s
     return found
 
 
+def limit_of(row: pd.Series) -> str | None:
+    return _limit(point) if (point := _plain(row))["bottleneck"] else None
+
+
 def _limit(point: Any) -> str:
     part = point["bottleneck"]
     share = digits.percent(point[f"{part}_ms"] / point["step_ms"])

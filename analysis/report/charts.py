@@ -15,6 +15,7 @@ from matplotlib.rcsetup import cycler
 
 from scalesweep.analysis.diagnosis.flags import sound
 from scalesweep.analysis.diagnosis.split import PARTS
+from scalesweep.analysis.record.tuning import AS_IT_IS
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.scale.series import scaling
 from scalesweep.analysis.stats.influence import labels, swept
@@ -79,6 +80,21 @@ def breakdown(summary: pd.DataFrame) -> Figure | None:
     axes.bar_label(bars, [f"{digits.number(rate)} samples/s" for rate in points["samples_per_s"]], padding=4)
     axes.set(xlabel="% of the step", xlim=(0, 100.01))
     axes.legend(ncols=5, loc="lower center", bbox_to_anchor=(0.5, 1))
+    return figure
+
+
+def losses(curves: pd.DataFrame) -> Figure | None:
+    if curves.empty:
+        return None
+    figure = Figure((6, 3.2))
+    axes = figure.subplots()
+    for _, curve in curves.groupby("trial", sort=False):
+        settings, seed = curve.iloc[0][["settings", "seed"]]
+        colour = "0.75" if seed else "0.2" if settings == AS_IT_IS else None
+        label = _short(f"{settings}, seed {seed}")
+        axes.plot(curve["step"], curve["loss"], color=colour, linewidth=1, zorder=1 if colour else 2, label=label)
+    axes.set(xlabel="step", ylabel="loss")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 
 

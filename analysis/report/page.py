@@ -8,12 +8,16 @@ import pandas as pd
 from scalesweep.analysis.diagnosis import flags
 from scalesweep.analysis.record.schema import ENVIRONMENT
 from scalesweep.analysis.record.store import Manifest
-from scalesweep.analysis.report import charts, digits, tables
+from scalesweep.analysis.record.tuning import Recipe
+from scalesweep.analysis.report import charts, digits, recipe, tables
 from scalesweep.analysis.scale.prediction import predict
 from scalesweep.analysis.scale.series import scaling
 
 
-def render(summary: pd.DataFrame, manifest: Manifest, answer: dict[str, str]) -> str:
+def render(
+    summary: pd.DataFrame, manifest: Manifest, answer: dict[str, str], tuned: tuple[Recipe, pd.DataFrame] | None = None
+) -> str:
+    """`tuned` is a recipe, and the loss curves behind it."""
     source = files("scalesweep.analysis.report").joinpath("page.html.j2").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
     ranking = tables.ranking(summary)
@@ -36,7 +40,10 @@ def render(summary: pd.DataFrame, manifest: Manifest, answer: dict[str, str]) ->
         chart={
             chart.__name__: charts.draw(chart, summary)
             for chart in (charts.breakdown, charts.scaling_curves, charts.batch_curves, charts.frontier)
-        },
+        }
+        | {"losses": tuned and charts.draw(charts.losses, tuned[1])},
+        paste=tuned and recipe.paste(tuned[0]),
+        rejected=recipe.rejected(tuned[0]) if tuned else pd.DataFrame(),
         predictions=_predictions(summary),
         effects=tables.axis_effects(summary),
         ranking=ranking,

@@ -13,6 +13,13 @@ def mean_interval(mean: Any, sd: Any, count: Any) -> tuple[Any, Any]:
     return np.maximum(mean - half, 0), mean + half
 
 
+def paired_ratio(ratios: Any) -> tuple[float, float, float]:
+    """The geometric mean of the ratios within pairs, with its low and high."""
+    logs = np.log(ratios)
+    half = stdtrit(len(logs) - 1, 1 - ALPHA / 2) * logs.std(ddof=1) / np.sqrt(len(logs))
+    return float(np.exp(logs.mean())), float(np.exp(logs.mean() - half)), float(np.exp(logs.mean() + half))
+
+
 def log_variance(points: Any) -> tuple[Any, Any]:
     """Of the logarithm of summary rows' rates, with its degrees of freedom."""
     return (points["samples_per_s_sd"] / points["samples_per_s"]) ** 2 / points["repeats"], points["repeats"] - 1

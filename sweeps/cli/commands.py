@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from scalesweep.sweeps.cli import terminal
-from scalesweep.sweeps.config import grid, spec
+from scalesweep.sweeps.config import freedom, grid, spec
 from scalesweep.vocabulary.axes import PARAM, spell
 from scalesweep.vocabulary.errors import InputError, SweepError, redact
 
@@ -28,11 +28,18 @@ Target = Annotated[
 ]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as 'grid.gpus=[1,2]'.")]
 Results = Annotated[str, typer.Argument(metavar="DIR", help="A sweep's results.")]
+Out = Annotated[str | None, typer.Option(metavar="DIR", help="A folder or s3:// URI. Default: results/NAME.")]
+Device = Annotated[str, typer.Option(metavar="auto|cuda|cpu")]
+Address = Annotated[str | None, typer.Option(metavar="RAY", help="A running cluster: auto or HOST:PORT.")]
+Mlflow = Annotated[str | None, typer.Option(metavar="URI", help="Default: $MLFLOW_TRACKING_URI, or mlflow.db.")]
+SideEffects = Annotated[
+    bool, typer.Option("--side-effects", help="Let the script really write its files and log to its trackers.")
+]
 _PLANNED_ROWS = 200
 
 
-def _load(words: list[str], assignments: list[str] | None, side_effects: bool = False) -> spec.Sweep:
-    overrides = {"side_effects": True} if side_effects else {}
+def _load(words: list[str], assignments: list[str] | None, **options: Any) -> spec.Sweep:
+    overrides = {key: value for key, value in options.items() if value}
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     files = words[: len(words) - len(command)]
     if len(files) > 1:
@@ -44,23 +51,51 @@ def _load(words: list[str], assignments: list[str] | None, side_effects: bool = 
 
 
 @app.command()
-def run(
+def tune(
     sweep: Target,
-    out: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A folder or s3:// URI. Default: results/NAME.")
+    out: Out = None,
+    budget: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 90s or 1h. Default: 5m.")] = None,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="batch|length|order", help="A change that alters what is learned.")
     ] = None,
     assignments: Set = None,
-    device: Annotated[str, typer.Option(metavar="auto|cuda|cpu")] = "auto",
-    address: Annotated[str | None, typer.Option(metavar="RAY", help="A running cluster: auto or HOST:PORT.")] = None,
-    mlflow: Annotated[
-        str | None, typer.Option(metavar="URI", help="Default: $MLFLOW_TRACKING_URI, or mlflow.db.")
-    ] = None,
-    side_effects: Annotated[
-        bool, typer.Option("--side-effects", help="Let the script really write its files and log to its trackers.")
-    ] = False,
+    device: Device = "auto",
+    address: Address = None,
+    mlflow: Mlflow = None,
+    side_effects: SideEffects = False,
+) -> None:
+    """Make a training faster, verify its loss, and prove the gain."""
+    seconds = None if budget is None else freedom.seconds(budget)
+    loaded = _load(sweep, assignments, side_effects=side_effects, allow=allow, budget_seconds=seconds)
+    _execute(freedom.for_tuning(loaded), out, device, address, mlflow)
+
+
+@app.command()
+def apply(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The results of `tune`.")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="Such as: -- python train.py")],
+) -> None:
+    """Run the real training with the recipe that `tune` found."""
+    from scalesweep.sweeps import applying
+
+    applying.apply(folder, command)
+
+
+@app.command()
+def run(
+    sweep: Target,
+    out: Out = None,
+    assignments: Set = None,
+    device: Device = "auto",
+    address: Address = None,
+    mlflow: Mlflow = None,
+    side_effects: SideEffects = False,
 ) -> None:
     """Run what is missing of a sweep, and print the answer."""
-    loaded = _load(sweep, assignments, side_effects)
+    _execute(_load(sweep, assignments, side_effects=side_effects), out, device, address, mlflow)
+
+
+def _execute(loaded: spec.Sweep, out: str | None, device: str, address: str | None, mlflow: str | None) -> None:
     from scalesweep.sweeps.runner import execute
 
     if "working_dir_files" in Path.cwd().parts:  # a Ray job's folder is temporary, and results must outlast it

@@ -7,7 +7,7 @@ from datetime import timedelta
 import rich.progress
 from rich.console import Console
 
-from scalesweep.analysis.diagnosis.flags import FIT
+from scalesweep.analysis.diagnosis.flags import FIT, VERIFY, has
 from scalesweep.analysis.report import digits
 from scalesweep.sweeps.cli.terminal import plain
 from scalesweep.sweeps.planners.schedule import Row, Task
@@ -52,10 +52,15 @@ class Progress:
         remaining = timedelta(seconds=round(left * (time.monotonic() - self._first) / self._done))
         if row["samples_per_s"] and task.role == FIT:
             result = "trains"
+        elif has(row, VERIFY):
+            result = "loss recorded"
         elif row["samples_per_s"]:
             result = f"{digits.number(row['samples_per_s'])} samples/s" + " (a look)" * bool(task.role)
         else:
             result = f"{row['status']}: {row['error'].splitlines()[0][:160].rstrip('.')}"
         ending = f", {remaining} left" * bool(left and not self._console.is_terminal)
-        self.note(f"[{self._done}/{self._done + left}] {task.point.label(self._names)}: {result}{ending}")
+        if task.purpose:  # of `tune`, which does not know its trials beforehand
+            self.note(f"[{timedelta(seconds=round(time.monotonic() - self.began))}] {task.purpose}: {result}")
+        else:
+            self.note(f"[{self._done}/{self._done + left}] {task.point.label(self._names)}: {result}{ending}")
         self._bar.update(self._task, completed=self._done, total=self._done + left, description=f"{remaining} left")

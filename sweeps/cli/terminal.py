@@ -13,6 +13,7 @@ from rich.text import Text
 if TYPE_CHECKING:
     import pandas as pd
 
+    from scalesweep.analysis.record.tuning import Recipe
     from scalesweep.sweeps.tracking.publish import Result
 
 _ROWS, _FAILURES = 20, 10
@@ -48,25 +49,45 @@ def frame(text: "pd.DataFrame", limit: int | None = None) -> None:
 
 
 def result(found: "Result") -> None:
-    from scalesweep.analysis.diagnosis import flags
-    from scalesweep.analysis.report import tables
-
     width = max(map(len, found.answer))
     say()
     for heading, sentence in found.answer.items():
         say(f"{heading:{width}}  {sentence}")
-    if len(ranking := tables.ranking(found.summary)):
-        say()
-        frame(ranking, _ROWS)
-    failures = tables.failures(found.summary)
-    notes = [f"{status}: {points}: {reason}" for status, points, reason in failures.head(_FAILURES).to_numpy()]
-    notes += [f"... and {len(failures) - _FAILURES} more reasons"] * (len(failures) > _FAILURES)
-    if notes := notes + flags.explain(found.summary):
-        say("\n" + "\n".join(notes))
+    if found.recipe:
+        _recipe(found.recipe)
+    else:
+        _points(found.summary)
     folder = str(found.store.folder)
-    say(f"\nResults: {folder} (report.html, summary.parquet, trials.parquet, steps.parquet)")
+    files = "recipe.json, losses.parquet" if found.recipe else "summary.parquet"
+    say(f"\nResults: {folder} (report.html, {files}, trials.parquet, steps.parquet)")
     if found.tracker and found.tracker.error:
         say(f"MLflow at {found.tracker.uri} is incomplete: {found.tracker.error}", error=True)
         say(f"Nothing is lost. Fill it later with: scalesweep report {shlex.quote(folder)} --mlflow URI", error=True)
     elif found.tracker:
         say(f"MLflow:  {found.tracker.uri}")
+
+
+def _recipe(found: "Recipe") -> None:
+    from scalesweep.analysis.report import recipe
+
+    if found.rejected:
+        say("\nNot kept:")
+    for change, reason in recipe.rejected(found).to_numpy():
+        lines = reason.splitlines()
+        say(f"  {change}: {lines[0]}" + f" {lines[-1].strip()[:200]}" * (len(lines) > 1))
+    if found.edits:
+        say(f"\nThe recipe in plain PyTorch:\n\n{recipe.paste(found)}")
+
+
+def _points(summary: "pd.DataFrame") -> None:
+    from scalesweep.analysis.diagnosis import flags
+    from scalesweep.analysis.report import tables
+
+    if len(ranking := tables.ranking(summary)):
+        say()
+        frame(ranking, _ROWS)
+    failures = tables.failures(summary)
+    notes = [f"{status}: {points}: {reason}" for status, points, reason in failures.head(_FAILURES).to_numpy()]
+    notes += [f"... and {len(failures) - _FAILURES} more reasons"] * (len(failures) > _FAILURES)
+    if notes := notes + flags.explain(summary):
+        say("\n" + "\n".join(notes))

@@ -22,7 +22,7 @@ def script(command: str | list[str], folder: Path, axes: Params, params: Params)
     """The target, and the axes with a default for each placeholder that the grid leaves out."""
     launch = launchers.read(_split(command), "gpus" in axes)
     words = launch.words
-    names = list(dict.fromkeys(match[2] for word in words for match in _PLACEHOLDER.finditer(word) if match[2]))
+    names = placeholders(words)
     axes = {name: [count] for name, count in (("gpus", launch.gpus), ("nodes", launch.nodes)) if count} | axes
     for name in names:
         if name not in AXES and name not in params:
@@ -47,6 +47,10 @@ def script(command: str | list[str], folder: Path, axes: Params, params: Params)
     text = command if isinstance(command, str) else shlex.join(command)
     sources = _sources(words, folder)
     return Target(text, folder, sources, command=tuple(words), passed=tuple(passed), modes=launch.modes), axes
+
+
+def placeholders(words: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(match[2] for word in words for match in _PLACEHOLDER.finditer(word) if match[2]))
 
 
 def fill(words: Sequence[str], settings: Settings, spelling: Mapping[str, str] | None = None) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from scalesweep.vocabulary.axes import AXES, BATCH_AXES, DEFAULT_BATCH_PER_GPU, ENV, PARAM, Settings, label
+from scalesweep.vocabulary.axes import AXES, BATCH_AXES, DEFAULT_BATCH_PER_GPU, ENV, FEED_AXES, PARAM, Settings, label
 from scalesweep.vocabulary.errors import InputError
 
 MAX_TRIALS = 100_000
@@ -55,6 +55,12 @@ class Point:
 
     def with_batch(self, batch_per_gpu: int) -> "Point":
         return replace(self, settings={**self.settings, **_batches(self.settings, "batch_per_gpu", batch_per_gpu)})
+
+    def changed(self, settings: Settings) -> "Point":
+        point = replace(self, settings={**self.settings, **settings})
+        point = point.with_batch(settings["batch_per_gpu"]) if "batch_per_gpu" in settings else point
+        idle = [] if self.scripted else [name for name in FEED_AXES if not AXES[name].matters(point.settings)]
+        return replace(point, settings={**point.settings, **{name: AXES[name].default for name in idle}})
 
     def label(self, names: Sequence[str]) -> str:
         return label({name: self.settings[name] for name in names}) or "the only point"

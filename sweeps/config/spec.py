@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,7 +11,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from scalesweep.sweeps.config import command, grid, target, values, yaml_text
+from scalesweep.sweeps.config import command, freedom, grid, target, values, yaml_text
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.trainables.job import Job, Measure
 from scalesweep.vocabulary.axes import AXES, PARAM
@@ -23,6 +24,20 @@ def _no_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _words(known: Iterable[str]) -> BeforeValidator:
+    """One word or a list of them, with or without its brackets."""
+
+    def read(given: Any) -> list[str]:
+        words = re.findall(
+            r"[^\s,]+", ",".join(map(str, given if isinstance(given, list | tuple) else [given])).lower()
+        )
+        if unknown := [word for word in words if word not in known]:
+            raise ValueError(f"is not known. {suggest(unknown[0], known).rstrip('.')}")
+        return words
+
+    return BeforeValidator(read)
 
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_switch)]
@@ -64,6 +79,8 @@ class _File(_Typed, extra="forbid"):
     search: Annotated[Literal["grid", "best"], _Lowered] = "grid"
     objective: Annotated[Literal["throughput", "cost"], _Lowered] = "throughput"
     budget_seconds: _Positive | None = None
+    allow: Annotated[list[str], _words(freedom.CAUTIONS)] = []
+    forbid: Annotated[list[str], _words(freedom.LEVERS)] = []
 
 
 @dataclass(frozen=True)
@@ -71,6 +88,8 @@ class Sweep:
     source: str
     target: target.Target
     points: Sequence[Point]
+    given: Mapping[str, Sequence[Any]]  # the axes that the file names
+    tunes: bool
     name: str
     repeats: int
     measure: Measure
@@ -81,6 +100,8 @@ class Sweep:
     search: str
     objective: str
     budget_seconds: float | None
+    allow: Sequence[str]
+    forbid: Sequence[str]
 
     def job(self, point: Point, device: str, nodes: int) -> Job:
         """A plain trial of the point."""
@@ -168,13 +189,13 @@ def _validate(content: dict[str, Any]) -> _File:
             f"{key}: unknown key. " + (f"Put it under `{home}:`." if home else suggest(word, section.model_fields))
         )
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace(" or instance of _Measure", "")
-    raise InputError(f"{key}: {error['input']!r} {problem}.")
+    raise InputError(f"{key}: {error['input']!r} {problem}" + "." * (not problem.endswith("?")))
 
 
 def _build(file: _File, typed: _Typed, source: str, folder: Path) -> Sweep:
     if (file.workload is None) == (file.command is None):
         raise InputError("give exactly one of `workload: train.py:build` and `command: python train.py`.")
-    axes = _axes({name: given for name, given in file.grid.items() if name != "env"})
+    axes = named = _axes({name: given for name, given in file.grid.items() if name != "env"})
     params = {name: values.listed(given, f"params.{name}") for name, given in file.params.items()}
     if file.command is None:
         found, params = target.workload(str(file.workload), folder, params)
@@ -189,9 +210,9 @@ def _build(file: _File, typed: _Typed, source: str, folder: Path) -> Sweep:
     rules = enumerate(zip(file.exclude, typed.exclude, strict=True))
     exclude = [values.rule(rule, as_typed, names, f"exclude.{number}") for number, (rule, as_typed) in rules]
     points = grid.expand(axes, others, exclude, file.repeats, leave_open=file.command is not None)
-    plain: dict[str, Any] = {field.name: getattr(file, field.name) for field in fields(Sweep)[3:]}
+    plain: dict[str, Any] = {field.name: getattr(file, field.name) for field in fields(Sweep)[5:]}
     plain["measure"] = _measure(file.measure)
-    return Sweep(source, found, points, **plain)
+    return Sweep(source, found, points, named, False, **plain)
 
 
 def _axes(given: dict[str, Any]) -> dict[str, list[Any]]:

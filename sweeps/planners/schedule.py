@@ -1,5 +1,6 @@
 """What a schedule is, and the order of a full grid's trials."""
 
+import math
 import random
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 
 from scalesweep.analysis.diagnosis.flags import SEARCH, has
 from scalesweep.sweeps.config.grid import Point
+from scalesweep.trainables.job import Measure
 
 Row = Mapping[str, Any]
 OUT_OF_TIME = "budget_seconds ran out first. Run again to go on."
@@ -21,13 +23,19 @@ class Task:
     repeat: int
     probe: bool = False
     give_up_below: float = 0
-    role: str | None = None  # SEARCH or FIT for a brief trial that only serves to choose; it becomes a flag
+    role: str | None = None  # SEARCH, FIT or VERIFY for a brief trial that only serves to choose; it becomes a flag
     pruned: str | None = None
     prune_below: float = 0
+    tag: str = ""  # sets it apart from the point's plain repeats
+    purpose: str | None = None  # in words
+    measure: Measure | None = None  # in place of its role's
+    timeout_s: float = math.inf
+    steps: int = 0  # of a verifying trial, whose seed is its repeat
+    changes: str = ""  # names that trial's curve
 
     @property
     def name(self) -> str:
-        return f"{self.point.id}-{self.repeat}"
+        return f"{self.point.id}-{self.tag}{self.repeat}"
 
 
 class Schedule(Protocol):

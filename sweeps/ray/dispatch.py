@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from scalesweep.analysis.diagnosis.flags import FIT, SEARCH
+from scalesweep.analysis.diagnosis.flags import FIT, SEARCH, VERIFY
 from scalesweep.sweeps.config import grid
 from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.schedule import Row, Schedule, Task
@@ -63,7 +63,7 @@ class Dispatcher:
         return bool(self._running or self._waiting or self._pull())
 
     def _over_budget(self) -> bool:
-        return self._has_figure and self._seconds_left() < 0
+        return self._has_figure and self._seconds_left() < 0 and not self._sweep.tunes  # that keeps its own time
 
     def _pull(self) -> bool:
         while task := self._schedule.next():
@@ -92,12 +92,17 @@ class Dispatcher:
 
     def _job(self, task: Task, placement: Placement) -> Job:
         job = self._sweep.job(task.point, self.nodes.device, len(placement.shapes))
+        measure = task.measure or _measure(job.measure, task.role)
+        if task.role == VERIFY and job.command:  # or a vocabulary made from a set would differ in each process
+            job = replace(job, variables={"PYTHONHASHSEED": "0", **job.variables})
         return replace(
             job,
             swept=self._swept,
-            measure=_measure(job.measure, task.role),
+            measure=replace(measure, timeout_seconds=min(measure.timeout_seconds, task.timeout_s)),
             probe=task.probe,
-            kind=task.role or TIME,
+            kind=TIME if task.measure else task.role or TIME,
+            seed=task.repeat,
+            steps=task.steps,
             sweep_id=self._sweep_id,
             give_up_below=task.give_up_below,
             prune_below=task.prune_below,

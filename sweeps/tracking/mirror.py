@@ -23,6 +23,7 @@ import pyarrow.compute as pc
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, Row, setting_names, text
 from scalesweep.analysis.record.store import REPORT, STEPS, SUMMARY, TRIALS, Store, read_part
+from scalesweep.analysis.record.tuning import LOSSES, RECIPE
 from scalesweep.vocabulary.axes import label
 from scalesweep.vocabulary.errors import redact
 
@@ -95,6 +96,8 @@ class Mirror:
         return str(run)
 
     def _name(self, row: Row) -> str:
+        if row.get("purpose"):
+            return str(row["purpose"][:240])
         shown = self._store.manifest.swept or ["gpus", "batch_per_gpu"]
         return f"{label({name: row.get(name) for name in shown})[:230]} #{row['repeat']}"
 
@@ -125,7 +128,7 @@ class Mirror:
         )
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                for name in filter(self._store.folder.has, (TRIALS, SUMMARY, STEPS, REPORT)):
+                for name in filter(self._store.folder.has, (TRIALS, SUMMARY, STEPS, REPORT, RECIPE, LOSSES)):
                     Path(scratch, name).write_bytes(self._store.folder.read(name))
                     self._client.log_artifact(self.parent, str(Path(scratch, name)))
                     _reply(uploaded=name)

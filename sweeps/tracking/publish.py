@@ -7,7 +7,9 @@ import pyarrow as pa
 
 from scalesweep.analysis.diagnosis.flags import sound
 from scalesweep.analysis.record.store import REPORT, SUMMARY, Store
+from scalesweep.analysis.record.tuning import RECIPE, Recipe, losses
 from scalesweep.analysis.report import page
+from scalesweep.analysis.report import recipe as recipes
 from scalesweep.analysis.report.answer import answer
 from scalesweep.analysis.stats.summary import summarize
 from scalesweep.sweeps.tracking.record import writing
@@ -21,19 +23,26 @@ class Result:
     answer: dict[str, str]
     tracker: Tracker | None
     failed: bool
+    recipe: Recipe | None
 
 
 def publish(store: Store, tracker: Tracker | None, asked: set[str] | None = None, complete: bool = True) -> Result:
     """`asked` are the points whose failures count; by default all."""
     trials = store.trials()
     summary = summarize(trials, store.manifest.price_per_gpu_hour)
+    recipe = Recipe.load(store.folder) if store.manifest.tuned and store.folder.has(RECIPE) else None
     with writing(store.folder):
         store.merge()
         store.write(SUMMARY, pa.Table.from_pandas(summary, preserve_index=False))
-        sentences = answer(summary, store.manifest)
-        store.folder.write(REPORT, page.render(summary, store.manifest, sentences).encode())
+        sentences = recipes.answer(recipe, summary, store) if recipe else answer(summary, store.manifest)
+        tuned = (recipe, losses(store.folder)) if recipe else None
+        store.folder.write(REPORT, page.render(summary, store.manifest, sentences, tuned).encode())
     statuses = set(trials["status"] if asked is None else trials.loc[trials["point"].isin(asked), "status"])
     failed = bool(statuses & {"failed", "timeout"}) or not statuses & {"ok", "oom"}
+    metrics = {"best_samples_per_s": float(sound(summary)["samples_per_s"].max())}
+    if recipe:  # a lever that crashes is one of its results
+        failed = False
+        metrics |= {"gain": recipe.gain, "gain_low": recipe.gain_low, "gain_high": recipe.gain_high}
     if tracker:
         tracker.flush()
         for name, run in list(tracker.run_ids.items()):
@@ -41,5 +50,5 @@ def publish(store: Store, tracker: Tracker | None, asked: set[str] | None = None
         with writing(store.folder):
             store.write_trials()
         status = "KILLED" if not complete else "FAILED" if failed else "FINISHED"
-        tracker.conclude(status, sentences, {"best_samples_per_s": float(sound(summary)["samples_per_s"].max())})
-    return Result(store, summary, sentences, tracker, failed)
+        tracker.conclude(status, sentences, metrics)
+    return Result(store, summary, sentences, tracker, failed, recipe)

@@ -10,7 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from scalesweep.analysis.diagnosis.flags import FIT, SLOWER, has
+from scalesweep.analysis.diagnosis.flags import FIT, FLAGS, SLOWER, VERIFY, has
+from scalesweep.analysis.record import tuning
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, STEPS_SCHEMA, THREADS_SET, TRIAL, Row
 from scalesweep.analysis.record.store import SUMMARY, TRIALS, Manifest, Store
@@ -85,10 +86,15 @@ class Record:
 
     def settled(self) -> dict[str, Row]:
         """The trials that need not run again."""
+        verified = set(tuning.losses(self.store.folder)["trial"])
         return {
             name: row
             for name, row in self.store.rows.items()
-            if row["status"] in _SETTLED or row["samples_per_s"] or row["replay_host_ms"] or has(row, FIT)
+            if row["status"] in _SETTLED
+            or row["samples_per_s"]
+            or row["replay_host_ms"]
+            or has(row, FIT)
+            or (has(row, VERIFY) and name in verified)
         }
 
     def begin(self) -> None:
@@ -105,6 +111,7 @@ class Record:
             price_per_gpu_hour=sweep.price_per_gpu_hour,
             objective=sweep.objective,
             scripted=bool(sweep.target.command),
+            tuned=sweep.tunes,
         )
         self.name_first(sweep.points[0])
         scaling = {point.id: point.scaling for point in sweep.points}
@@ -128,6 +135,8 @@ class Record:
         if earlier and not placement and all(earlier[key] == row[key] for key in ("status", "error")):
             return earlier
         with writing(store.folder):
+            if outcome.losses:
+                tuning.add_losses(store, row, task.changes, outcome.losses)
             if placement:
                 store.add(row, _steps(row, outcome))
             else:  # nothing ran, so nothing is lost if this row is
@@ -161,6 +170,7 @@ class Record:
             "point": point.id,
             "trial": task.name,
             "repeat": task.repeat,
+            "purpose": task.purpose,
             "scaling": point.scaling,
             "status": status,
             "error": error and redact(error)[:4000],
@@ -188,6 +198,8 @@ def _verdict(task: Task, outcome: Outcome) -> tuple[str, str | None]:
         return "pruned", SLOWER
     if task.role == FIT and outcome.status == "ok":
         return "pruned", "It trains, and was tried only on the way to the largest batch."
+    if task.role == VERIFY and outcome.status == "ok":
+        return "pruned", FLAGS[VERIFY]
     too_large = outcome.status == "failed" and outcome.too_large
     if task.role == FIT and too_large and task.point.settings["batch_per_gpu"] > 1:
         return "pruned", outcome.error

@@ -1,6 +1,7 @@
 """Stands between the training and its DataLoaders: it times each fetch, and can restart or replace the source."""
 
 import contextlib
+import copy
 import inspect
 import itertools
 import math
@@ -30,9 +31,11 @@ _ARGUMENTS = {
 
 
 class Loaders:
-    def __init__(self, passes: Passes) -> None:
-        self.passes = passes
+    def __init__(self, passes: Passes, trains_on: str | None) -> None:
+        self.passes, self._trains_on = passes, trains_on
+        self._copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.on_create: list[Callable[[dict[str, Any]], None]] = []  # each may change a new loader's arguments
+        self.on_iterate: list[Callable[[DataLoader[Any]], dict[str, Any]]] = []  # attributes to change, for one pass
         self.on_first_pass: Callable[[], None] = lambda: None
         self.on_short_epoch: Callable[[], None] = lambda: None
         self.resident: Callable[[DataLoader[Any]], tuple[str, ResidentDataset] | None] = lambda loader: None
@@ -55,14 +58,14 @@ class Loaders:
         finally:
             self.is_watching = before
 
-    def watch(self) -> None:
+    def watch(self, tapped: bool = True) -> None:
         self.is_watching = True
         signature = inspect.signature(DataLoader.__init__)
 
         @around(DataLoader, "__init__")
         def construct(original: Function, *args: Any, **kwargs: Any) -> None:
             arguments = dict(signature.bind(*args, **kwargs).arguments)
-            if self.is_watching and self.on_create and not get_worker_info():
+            if self.is_watching and self.on_create and not get_worker_info() and self._may_change(arguments["dataset"]):
                 for change in self.on_create:
                     change(arguments)
                 if not arguments.get("num_workers"):
@@ -72,9 +75,27 @@ class Loaders:
 
         @around(DataLoader, "__iter__")
         def iterate(original: Function, loader: DataLoader[Any]) -> Any:
-            return Tap(self, loader, original) if self.is_watching and not get_worker_info() else original(loader)
+            if not self.is_watching or get_worker_info():
+                return original(loader)
+            return Tap(self, self._changed(loader), original) if tapped else original(self._changed(loader))
 
-        _BaseDataLoaderIter._sampler_iter = _Indices(self)
+        if tapped:
+            _BaseDataLoaderIter._sampler_iter = _Indices(self)
+
+    def _may_change(self, dataset: Any) -> bool:
+        """Workers may repeat a stream's samples, so the real training's other streams are left alone."""
+        return not isinstance(dataset, IterableDataset) or self._trains_on in (None, type(dataset).__qualname__)
+
+    def _changed(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+        """The script's own loader keeps its attributes, and a copy serves the batches."""
+        changes = {name: value for change in self.on_iterate for name, value in change(loader).items()}
+        if not changes:
+            return loader
+        if loader not in self._copies:
+            self._copies[loader] = copy.copy(loader)
+        served: DataLoader[Any] = self._copies[loader]
+        vars(served).update(vars(loader) | {"_iterator": served._iterator} | changes)
+        return served
 
 
 class _Indices:

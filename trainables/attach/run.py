@@ -1,5 +1,6 @@
 """One rank's training as it is seen from outside, from its first step to its report."""
 
+import functools
 import os
 import time
 from collections import defaultdict
@@ -19,7 +20,8 @@ from scalesweep.trainables.attach.passes import Passes
 from scalesweep.trainables.attach.peers import Peers
 from scalesweep.trainables.attach.steps import Steps
 from scalesweep.trainables.attach.trail import READY, SAVED, Trail
-from scalesweep.trainables.job import FIND_UNUSED, Brief, Invalid, Report, TrialError
+from scalesweep.trainables.job import FIND_UNUSED, VERIFY, Brief, Invalid, Report, TrialError
+from scalesweep.trainables.probes import losses
 from scalesweep.trainables.timing.clock import Clock
 from scalesweep.trainables.timing.messages import Hello, address
 from scalesweep.trainables.timing.recorder import Next, Recorder
@@ -30,12 +32,12 @@ _EARLY = 8  # steps in which there may be more to do than to count
 class Run:
     clock: Clock  # from the first step on
 
-    def __init__(self, brief: Brief, trail: Trail) -> None:
+    def __init__(self, brief: Brief) -> None:
         """Applies the point's settings. Nothing is counted before `watch`."""
-        self.brief, self.job, self.rank, self._trail = brief, brief.job, brief.rank, trail
+        self.brief, self.job, self.rank = brief, brief.job, brief.rank
         self.passes = Passes()
         self.ledger = Ledger(self.job, self.passes)
-        self.loaders = Loaders(self.passes)
+        self.loaders = Loaders(self.passes, self.job.trains_on)
         self.models = Models(self.job.device, self.ledger)
         self.steps = Steps(self.passes, self.ledger, self._on_step)
         self.peers = Peers(brief, self.ledger, self.abort)
@@ -48,18 +50,22 @@ class Run:
         self._cruise = Cruise(self, self._obey)
         self._began = 0.0
         self._saved = False
+        self._born = time.monotonic()
+        self._started = 0, 0.0  # an early step, and the time from the import of torch to its end
         self.steps.watch_optimizers()
         levers.apply(self)
+        if self.job.kind == VERIFY:
+            losses.verify(self)
 
-    def watch(self) -> None:
-        self.loaders.on_first_pass = lambda: self._trail.moment(READY)
-        self.steps.on_first_backward[:0] = [self.peers.check_ranks, lambda: self._trail.moment(READY)]
+    def watch(self, trail: Trail) -> None:
+        self.loaders.on_first_pass = lambda: trail.moment(READY)
+        self.steps.on_first_backward[:0] = [self.peers.check_ranks, lambda: trail.moment(READY)]
         self.steps.on_succession = self.ledger.on_change = self._disturb
         self.passes.on_turn = self._cruise.end
         self.after_step[2].append(self.models.stop_looking)
         for part in (self.loaders, self.models, self.steps, self.peers):
             part.watch()
-        pauses.watch(self.passes, self.steps, self._saving)
+        pauses.watch(self.passes, self.steps, functools.partial(self._saving, trail))
 
     def weights(self) -> list[torch.Tensor]:
         """All that are trained."""
@@ -74,11 +80,11 @@ class Run:
         self.send(reporting.failure(self.rank, error))
         reporting.linger()
 
-    def _saving(self, file: Any, is_model: bool) -> None:
-        self._trail.writing(file)
+    def _saving(self, trail: Trail, file: Any, is_model: bool) -> None:
+        trail.writing(file)
         if is_model and not self._saved and self.steps.first_backward is None:
             self._saved = True
-            self._trail.moment(SAVED)
+            trail.moment(SAVED)
 
     def _disturb(self) -> None:
         if self._recorder:
@@ -108,6 +114,8 @@ class Run:
         """All that a usual step does not need. Returns the recorder if the step is to be timed."""
         if self.passes.steps == 1:
             self._begin()
+        if self.passes.steps <= 4:
+            self._started = self.passes.steps, time.monotonic() - self._born
         for action in self.after_step.pop(self.passes.steps, ()):
             action()
         if self.experiment:
@@ -165,6 +173,8 @@ class Run:
         report.gpus = self.ledger.cards
         report.figures |= reporting.describe(self.clock.device) | levers.observe(self) | self.figures
         report.figures["gradient_mib"] = sum(each.numel() * each.element_size() for each in self.weights()) / 2**20
+        steps, seconds = self._started
+        report.figures["startup_s"] = max(0.0, seconds - steps * report.figures["step_ms"] / 1000)
         overflows = [bool(overflow) for overflow in self.steps.overflows][len(self.steps.overflows) // 2 :]
         raised = {
             "nonfinite_loss": not all(loss.isfinite() for loss in self.steps.losses),

@@ -81,6 +81,10 @@ class Steps:
         if torch.autograd.backward is self._watched:
             torch.autograd.backward = self.backward
 
+    def retire(self) -> None:
+        self.take_out(self.after_step)
+        del _global_optimizer_post_hooks[self._hook]
+
     def put_back(self) -> None:
         _global_optimizer_post_hooks[self._hook] = self.after_step
         if torch.autograd.backward is self.backward:

@@ -4,7 +4,8 @@
 - `apply(run, value)`, called then if the point gives a value and no placeholder carries it;
 - `observe(run)`, called after the timed window. It returns the value in effect, or None where there is nothing for
   the axis to act on;
-- `accepts(run)`, called if that is not the point's value. It returns whether the difference is harmless.
+- `accepts(run)`, called if that is not the point's value. It returns whether the difference is harmless;
+- `paste(run, sites, value)`, called in a verifying trial. It returns the same change as edits in plain PyTorch.
 
 They are called in the order of the axes' declarations.
 """
@@ -16,11 +17,12 @@ import importlib.util
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from scalesweep.trainables.job import Invalid, Unsupported
+from scalesweep.trainables.job import Edit, Invalid, Unsupported
 from scalesweep.vocabulary.axes import AXES, spell
 
 if TYPE_CHECKING:
     from scalesweep.trainables.attach.run import Run
+    from scalesweep.trainables.attach.sites import Sites
 
 
 def _functions(name: str) -> Iterator[tuple[str, Any]]:
@@ -55,6 +57,13 @@ def observe(run: Run) -> dict[str, Any]:
             fix = "Check that the script honours its argument" if axis in job.passed else AXES[axis].remedy
             raise Unsupported(f"The point has {axis}={spell(asked)}, but the training ran with {spell(actual)}. {fix}.")
     return found
+
+
+def paste(run: Run, sites: Sites) -> Iterator[tuple[str, Edit]]:
+    """Precision comes last, since autocast goes around what is compiled or captured."""
+    for axis, write in sorted(_functions("paste"), key=lambda pair: pair[0] == "precision"):
+        if (value := run.job.asked(axis)) is not None and axis not in run.job.passed:
+            yield from ((axis, edit) for edit in write(run, sites, value))
 
 
 def of_loader(run: Run, axis: str) -> Any:

@@ -5,7 +5,8 @@ from typing import Any
 from torch.utils.data import BatchSampler
 
 from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.job import ONE_PROCESS
+from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.job import ONE_PROCESS, Edit
 from scalesweep.trainables.levers import of_loader
 
 
@@ -31,3 +32,7 @@ def accepts(run: Run) -> bool:
     """A script that is told the global batch may cut it into passes of its own."""
     count, size = run.ledger.usual()
     return bool(count * size * run.job.settings["gpus"] == run.job.settings["global_batch"] * run.ledger.cards)
+
+
+def paste(run: Run, sites: Sites, size: int) -> list[Edit]:
+    return sites.in_loader(f"batch_size={size}")

@@ -7,7 +7,10 @@ from torch.compiler import is_dynamo_compiling
 
 from scalesweep.trainables import batches
 from scalesweep.trainables.attach.models import Model
+from scalesweep.trainables.attach.patching import Function, after_import, around
 from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.job import Edit
 
 
 def _layout(tensor: torch.Tensor, on: bool = True) -> torch.memory_format:
@@ -22,6 +25,7 @@ def apply(run: Run, on: bool) -> None:
     run.models.on_last.insert(0, lambda model: _convert(run, model, on))  # outside what is compiled or captured
     if on and run.job.command:
         _forgive_views()
+        _save_contiguous()
 
 
 def _convert(run: Run, model: Model, on: bool) -> None:
@@ -55,6 +59,19 @@ def _forgive_views() -> None:
     torch.Tensor.view = view  # type: ignore[method-assign, assignment]
 
 
+def _save_contiguous() -> None:
+    """safetensors refuses any other format, and a fused optimizer cannot load state that differs from its weights'."""
+
+    def plain(leaf: Any) -> Any:
+        return leaf.contiguous() if _is_image(leaf) else leaf
+
+    def save(original: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(batches.map_leaves(plain, tensors), *args, **kwargs)
+
+    after_import("safetensors.torch")(lambda module: around(module, "save_file")(save))
+    around(torch.optim.Optimizer, "state_dict")(lambda original, self: batches.map_leaves(plain, original(self)))
+
+
 def observe(run: Run) -> bool | None:
     images = list(filter(_is_image, run.weights()))
     if not images:
@@ -63,3 +80,12 @@ def observe(run: Run) -> bool | None:
     if not telling:  # as of a 1x1 convolution, whose two formats differ in name alone
         return all(each.stride(1) == 1 for each in images) and bool(run.job.asked("channels_last"))
     return not any(each.is_contiguous() for each in telling)
+
+
+def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
+    edits = []
+    for model, name in sites.models():
+        if weight := list(filter(_is_image, model.module.parameters()))[:1]:
+            hint = "  # and write `reshape` for any `view` that then fails" if on else ""
+            edits += sites.before_training(f"{name}.to(memory_format={_layout(weight[0], on)}){hint}", model)
+    return edits

@@ -9,6 +9,25 @@ import torch
 from scalesweep.trainables.attach.models import Model
 from scalesweep.trainables.attach.patching import Function
 from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.job import Edit
+
+
+def watch(run: Run) -> None:
+    counts: list[int] = []
+
+    def count() -> None:
+        counts.append(_graphs())
+        if len(set(counts)) == 4:
+            run.flags.append("recompiles")
+
+    for step in range(1, 5):
+        run.after_step[step].append(count)
+
+
+def _graphs() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
 
 
 def apply(run: Run, on: bool) -> None:
@@ -34,8 +53,16 @@ def _compile(model: Model) -> None:
 
 
 def observe(run: Run) -> bool:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    has_compiled = bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
     models = run.models.trained()
     # An optimizer may be all that was compiled.
-    return has_compiled and (not models or run.steps.is_compiled or any(each.is_compiled() for each in models))
+    return _graphs() > 0 and (not models or run.steps.is_compiled or any(each.is_compiled() for each in models))
+
+
+def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
+    compiled = [(model, name + ".module" * (model.inner is not model.module)) for model, name in sites.models()]
+    return [
+        edit
+        for model, name in compiled
+        if model.was_compiled
+        for edit in sites.before_training(f"{name}.forward = torch.compile({name}.forward)", model)
+    ]

@@ -1,9 +1,11 @@
 """Replays each model's forward and backward passes as CUDA graphs. The loss and the optimizer still run in Python."""
 
 import contextlib
+import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -11,13 +13,31 @@ from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.stateless import _reparametrize_module
 
-from scalesweep.trainables import batches
+from scalesweep.trainables import batches, chance
 from scalesweep.trainables.attach.models import Model
 from scalesweep.trainables.attach.patching import Function, around
 from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.job import Unsupported
+from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.job import Edit, Unsupported
 
 _MOST = 8  # captures of one model: one for each shape of input, and for each call that awaits its backward pass
+_STATE = int | float | list | torch.Tensor
+_PASTE = """\
+def use_cuda_graphs(model):  # for the input shapes of its first training call
+    from torch.utils._pytree import tree_map_only
+    eager, graphs = model.forward, {}
+    def forward(*inputs):
+        if not (model.training and torch.is_grad_enabled()):
+            return eager(*inputs)
+        key = str(tree_map_only(torch.Tensor, lambda x: (x.shape, x.requires_grad), inputs))
+        if not graphs:
+            model.forward, samples = eager, tree_map_only(torch.Tensor, torch.clone, inputs)
+            graphs[key] = torch.cuda.make_graphed_callables(model, samples, allow_unused_input=True).forward
+            model.forward = forward
+            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+                weight.register_hook(torch.clone)  # or the next replay would overwrite its gradient
+        return graphs.get(key, eager)(*inputs)
+    model.forward = forward"""
 
 
 def watch(run: Run) -> None:
@@ -41,7 +61,7 @@ def observe(run: Run) -> bool:
 
 def _capture_calls(run: Run, model: Model) -> None:
     captures: defaultdict[Any, list[_Capture]] = defaultdict(list)
-    module, modules = model.inner, list(model.inner.modules())
+    module, surroundings = model.inner, _surroundings(model.inner)
     weights = dict(module.named_parameters())
 
     def wrap(plain: Function) -> Function:
@@ -49,9 +69,11 @@ def _capture_calls(run: Run, model: Model) -> None:
             if is_dynamo_compiling() or not torch.is_grad_enabled() or not model.trainable:
                 return plain(*args, **kwargs)
             given = batches.leaves((args, kwargs))
-            key = (*map(_signature, given), *kwargs, modules[-1].training, model.trainable[0].requires_grad)
-            capture = next((each for each in captures[key] if each.is_free()), None)
+            key = (*map(_signature, given), *kwargs, *surroundings())
+            capture = next((each for each in captures.get(key, ()) if each.is_free()), None)
             if capture is None and sum(map(len, captures.values())) < _MOST:
+                if kwargs or captures[key] or len(batches.tensors(args)) < len(given):
+                    run.seen.setdefault("needs_our_graphs", set()).add(model)  # torch's helper cannot do these
                 try:
                     captures[key].append(capture := _Capture(plain, module, weights, (args, kwargs)))
                 except Exception as error:
@@ -62,6 +84,26 @@ def _capture_calls(run: Run, model: Model) -> None:
 
     model.wrap_inner(wrap)
     model.is_opaque = True
+
+
+def _surroundings(module: torch.nn.Module) -> Callable[[], Iterator[Any]]:
+    """What a graph would freeze, and the script may change between calls: modes, rates, and where the weights lie."""
+    owners = [vars(each) for each in module.modules()]
+    getters = [itemgetter(*(name for name, value in each.items() if isinstance(value, int | float))) for each in owners]
+    weights = list(module.parameters())
+    unmoved = [each for each in module.modules() if not isinstance(each, torch.nn.RNNBase)]  # those move their own
+    placed = [weight for each in unmoved for weight in each.parameters(recurse=False)]
+    return lambda: itertools.chain(
+        [get(owner) for get, owner in zip(getters, owners, strict=True)],
+        map(attrgetter("requires_grad"), weights),
+        map(torch.Tensor.data_ptr, placed),
+    )
+
+
+def _python_state(module: torch.nn.Module) -> list[Any]:
+    """What a forward pass may change in Python, which a replay would not."""
+    values = [value for each in module.modules() for value in (*vars(each).values(), *each._buffers.values())]
+    return [len(each) if isinstance(each, list) else each for each in values if isinstance(each, _STATE)]
 
 
 def _refusal(error: BaseException) -> Unsupported:
@@ -111,9 +153,7 @@ class _Capture:
         torch.cuda.synchronize()
         with _without_trace(module), _reparametrize_module(module, aliases, tie_weights=True):
             with torch.cuda.stream(stream):
-                for _ in range(3):
-                    self._run_forward(plain, args, kwargs)
-                    self._run_backward()
+                self._rehearse(plain, module, args, kwargs)
             torch.cuda.synchronize()
             options: dict[str, Any] = {
                 "stream": stream,
@@ -125,6 +165,17 @@ class _Capture:
                 self._run_backward()
         # A recurrent layer moves its weights into one block, and so away from the real ones.
         self.moved = [(aliases[name], each) for name, each in weights.items() if not aliases[name].is_set_to(each)]
+
+    def _rehearse(self, plain: Function, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        for _ in range(3):  # the last is judged, since the first may compile, or set things up
+            drawn, state = chance.states(), _python_state(module)
+            self._run_forward(plain, args, kwargs)
+            self._run_backward()
+        if chance.states() != drawn:
+            raise ValueError("it draws random numbers on the CPU, which a graph would freeze")
+        for before, now in itertools.zip_longest(state, _python_state(module)):
+            if before is not now and (torch.is_tensor(now) or torch.is_tensor(before) or before != now):
+                raise ValueError("its forward pass changes its own attributes, which a graph would not")
 
     def _run_forward(self, plain: Function, args: Any, kwargs: Any) -> None:
         self.result = plain(*args, **kwargs)
@@ -173,3 +224,13 @@ class _Replay(torch.autograd.Function):
         copies = iter(torch._foreach_mul([each for each in capture.gradients if each is not None], 1))
         found = iter([None if each is None else next(copies) for each in capture.gradients])
         return None, *(next(found) if each.requires_grad else None for each in (*capture.inputs, *capture.weights))
+
+
+def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
+    edits = []
+    for model, name in sites.models():
+        if model in run.seen.get("needs_our_graphs", ()):
+            return []
+        edits += sites.before_training(_PASTE, model)
+        edits += sites.before_training(f"use_cuda_graphs({name}{'.module' * (model.inner is not model.module)})", model)
+    return edits

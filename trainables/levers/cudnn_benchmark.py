@@ -3,6 +3,8 @@
 import torch
 
 from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.job import Edit
 
 
 def apply(run: Run, on: bool) -> None:
@@ -12,3 +14,7 @@ def apply(run: Run, on: bool) -> None:
 
 def observe(run: Run) -> bool:
     return bool(torch.backends.cudnn.benchmark)
+
+
+def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
+    return sites.before_training(f"torch.backends.cudnn.benchmark = {on}")

@@ -4,6 +4,8 @@ from typing import Any
 
 from scalesweep.trainables.attach.run import Run
 from scalesweep.trainables.attach.scaler import prime
+from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.job import Edit
 
 
 def apply(run: Run, on: bool) -> None:
@@ -11,9 +13,24 @@ def apply(run: Run, on: bool) -> None:
         """By now the weights are on their device, and any saved state has been loaded."""
         for optimizer in run.steps.optimizers:
             if "fused" in optimizer.defaults and _is_fused(optimizer) != on:
+                _save_as_it_was(optimizer)
                 _switch(optimizer, on)
 
     run.steps.on_first_backward.append(convert)
+
+
+def _save_as_it_was(optimizer: Any) -> None:
+    """A checkpoint's options replace those of the optimizer that loads it."""
+    own = {name: optimizer.defaults.get(name) for name in ("fused", "foreach")}
+
+    def restore(_: Any, saved: dict[str, Any]) -> None:
+        for group in saved["param_groups"]:
+            group.update(own)
+        for number, state in saved["state"].items():
+            if hasattr(state.get("step"), "cpu") and not own["fused"]:
+                saved["state"][number] = state | {"step": state["step"].cpu()}
+
+    optimizer.register_state_dict_post_hook(restore)
 
 
 def _switch(optimizer: Any, on: bool) -> None:
@@ -33,3 +50,8 @@ def _is_fused(optimizer: Any) -> bool:
 def observe(run: Run) -> bool:
     able = [each for each in run.steps.stepped or run.steps.optimizers if "fused" in each.defaults]
     return bool(able) and all(map(_is_fused, able))
+
+
+def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
+    able = [each for each in run.steps.optimizers if "fused" in each.defaults]
+    return [edit for each in able for edit in sites.in_optimizer(each, f"fused={on or None}")]

@@ -1,6 +1,8 @@
 """Whether the loader pins its batches."""
 
 from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.job import Edit
 from scalesweep.trainables.levers import of_loader
 
 
@@ -10,3 +12,7 @@ def apply(run: Run, value: bool) -> None:
 
 def observe(run: Run) -> bool | None:
     return of_loader(run, "pin_memory")
+
+
+def paste(run: Run, sites: Sites, value: bool) -> list[Edit]:
+    return sites.in_loader(f"pin_memory={value}")

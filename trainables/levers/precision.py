@@ -10,7 +10,8 @@ from scalesweep.trainables.attach.models import Model
 from scalesweep.trainables.attach.patching import Function, around
 from scalesweep.trainables.attach.run import Run
 from scalesweep.trainables.attach.scaler import Scaler
-from scalesweep.trainables.job import Unsupported
+from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.job import Edit, Unsupported
 
 AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _TF32_SETTERS = (
@@ -19,6 +20,17 @@ _TF32_SETTERS = (
     "_set_float32_matmul_precision",
     "_set_fp32_precision_setter",
 )
+_PASTE = """\
+def in_half_precision(forward):
+    from torch.utils._pytree import tree_map_only
+    half = torch.autocast("{device}", {dtype}, cache_enabled=False)(forward)
+    widen = lambda x: x.float() if x.dtype == {dtype} else x
+    return lambda *args, **kwargs: tree_map_only(torch.Tensor, widen, half(*args, **kwargs))"""
+_PASTE_SCALER = """\
+scaler.scale(loss).backward()
+scaler.unscale_(optimizer)  # before any clipping
+scaler.step(optimizer)  # in place of optimizer.step()
+scaler.update()"""
 
 
 def autocast(precision: str | None, device_type: str) -> contextlib.AbstractContextManager[Any]:
@@ -102,3 +114,17 @@ def observe(run: Run) -> str:
     if halves:
         return asked if asked in halves else halves[0]
     return {(False, False): "fp32", (True, True): "tf32"}.get(uses_tf32(), "default")
+
+
+def paste(run: Run, sites: Sites, precision: str) -> list[Edit]:
+    if precision not in AUTOCAST:
+        switches = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32"
+        return sites.before_training(f"{switches} = {precision == 'tf32'}")
+    edits = []
+    for model, name in sites.models():
+        edits += sites.before_training(_PASTE.format(device=run.job.device, dtype=AUTOCAST[precision]), model)
+        edits += sites.before_training(f"{name}.forward = in_half_precision({name}.forward)", model)
+    if precision == "fp16":
+        edits += sites.before_training(f'scaler = torch.amp.GradScaler("{run.job.device}")')
+        edits += sites.at_backward(_PASTE_SCALER)
+    return edits

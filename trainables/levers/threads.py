@@ -6,6 +6,8 @@ import torch
 
 from scalesweep.trainables.attach.patching import Function, around
 from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.job import Edit
 
 
 def apply(run: Run, count: int) -> None:
@@ -20,3 +22,7 @@ def apply(run: Run, count: int) -> None:
 
 def observe(run: Run) -> int:
     return torch.get_num_threads()
+
+
+def paste(run: Run, sites: Sites, count: int) -> list[Edit]:
+    return sites.before_training(f"torch.set_num_threads({count})")

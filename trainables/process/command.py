@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from scalesweep.trainables.attach import trackers
-from scalesweep.trainables.job import RANKED, TERMINAL, Brief, Invalid, Job
+from scalesweep.trainables.job import APPLY, RANKED, TERMINAL, Brief, Invalid, Job
 
 _SITE = Path(trackers.__file__).with_name("site")
 _NEEDS = {  # what a script says when it lacks something
@@ -37,7 +37,8 @@ def execute(brief: Brief) -> NoReturn:
     python = _python()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")]))
     os.environ["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
-    os.environ.pop("PYTHONUNBUFFERED", None)  # a progress bar would make a system call of each character
+    if brief.job.kind != APPLY:
+        os.environ.pop("PYTHONUNBUFFERED", None)  # a progress bar would make a system call of each character
     if not brief.job.side_effects:
         trackers.redirect(os.environ, brief.mailbox)
     brief.export()

@@ -52,7 +52,7 @@ def _run(brief: Brief) -> None:
             world_size=ranks,
             timeout=timedelta(seconds=job.measure.timeout_seconds + 60),
         )
-    run = Run(brief, Trail(brief))
+    trail, run = Trail(brief), Run(brief)
     build = _import(job)
     _seed(0)  # every rank builds the same model and dataset
     workload = build(**job.params)
@@ -60,7 +60,7 @@ def _run(brief: Brief) -> None:
         raise Invalid(f"{job.workload} returned a {type(workload).__name__}. Return a scalesweep.trainables.Workload.")
     _seed(1 + rank)
     run.figures["tokens_per_sample"] = workload.tokens_per_sample
-    run.watch()
+    run.watch(trail)
     if job.kind == LOOK and job.settings["workers"] and job.settings["data"] == "loader":
         rehearse(run)
     loop.train(workload, job, devices, rank, ranks)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from scalesweep.trainables.job import Inputs, Job, NodeResult, Report, Seat
+from scalesweep.trainables.job import VERIFY, Inputs, Job, NodeResult, Report, Seat
 
 _WORST = ("peak_memory_gib", "warmup_peak_memory_gib", "memory_growth_mib_per_s", "load_ms", "load_cpu_ms")
 _ON_THE_WAY = (
@@ -39,6 +39,7 @@ class Outcome:
     modes: tuple[str, ...] = ()  # how the ranks were started in the end
     too_large: bool = False  # a smaller batch might have worked
     inputs: Inputs = field(default_factory=Inputs)
+    losses: list[float] = field(default_factory=list)  # a verifying trial's, by step: the mean of its ranks'
 
 
 def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
@@ -80,6 +81,10 @@ def _combine(job: Job, results: list[NodeResult]) -> Outcome:
         return Outcome("skipped", error, figures, log=log)
 
     figures = measured[0].figures | _known(figures)
+    if job.kind == VERIFY:
+        losses = [sum(step) / len(step) for step in zip(*(report.losses for report in measured), strict=True)]
+        flags = list({flag: None for report in measured for flag in report.flags})
+        return Outcome("ok", None, figures, flags, log=log, losses=losses)
     figures |= _rates(measured) | _card_figures(results) | _slowest(measured)
     if figures["power_w"]:
         figures["energy_j"] = figures["power_w"] * figures["window_s"]

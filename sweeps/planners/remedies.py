@@ -1,0 +1,89 @@
+"""Which levers `tune` should try next, given what the best point so far spends its step on."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from scalesweep.analysis.diagnosis import split
+from scalesweep.analysis.record.schema import trials_table
+from scalesweep.sweeps.planners.schedule import Row
+
+_FEED, _HOST, _COMPUTE = 0.05, 0.1, 0.3  # the least shares of a step that are worth a trial
+_FILL_SHARE = 0.03  # of the budget, that each trial may spend filling a cache
+_SHORT_EPOCH_SECONDS = 60
+_MOST_WORKERS, _BATCH_GROWTH = 32, 8
+_UNKNOWN = {"input": 0.0, "transfer": 0.0, "host": 0.5, "compute": 0.5}
+
+
+@dataclass(frozen=True)
+class Remedy:
+    settings: dict[str, Any]  # the first is the lever; the others only go with it
+    share: float  # of the step, that it acts on. The larger go first
+    after: tuple[str, Any, str] | None = None  # it stands in for this setting, if that ended with this status
+    refusal: str | None = None  # why it is not worth a trial
+
+
+def remedies(row: Row, first: Row, budget_seconds: float) -> list[Remedy]:
+    """`first` is the script as it is."""
+    found = split.diagnose(trials_table([dict(row)]).to_pandas()).iloc[0]
+    waiting = row["wait_ms"] / row["step_ms"]
+    shares = _UNKNOWN | {"input": waiting} if math.isnan(found["compute"]) else found[list(_UNKNOWN)].fillna(0)
+    feed = _feed(row, shares["input"], shares["transfer"], found, budget_seconds) if row["data"] == "loader" else ()
+    ranked = sorted([*feed, *_step(row, shares["host"], shares["compute"])], key=lambda remedy: -remedy.share)
+    return [*ranked, *_altering(row, first)]
+
+
+def _feed(row: Row, loading: float, moving: float, found: Any, budget_seconds: float) -> Iterator[Remedy]:
+    cuda, cores = row["device"] == "cuda", max(1, row["cores"] * row["nodes"] // row["gpus"])
+    if row["cache"] in ("host", "device"):
+        return
+    if loading + moving > _FEED:
+        fill_s = (row["load_ms"] or 0) / 1000 / row["global_batch"] * (row["epoch_samples"] or 0) / cores
+        slow = f"Reading an epoch's samples would add about {fill_s:,.0f} s to each trial. A larger --budget allows it."
+        refusal = slow if fill_s > max(5, _FILL_SHARE * budget_seconds) else None
+        yield Remedy({"cache": "device" if cuda else "host"}, loading + moving, refusal=refusal)
+        if cuda:
+            yield Remedy({"cache": "host"}, loading + moving, ("cache", "device", "failed"))
+    if loading > _FEED:
+        most = _MOST_WORKERS if found["input_cause"] == "storage" else min(_MOST_WORKERS, cores - (cores > 4))
+        needed = found["workers_needed"] if math.isfinite(found["workers_needed"]) else 1
+        count = min(most, max(4, 2 * row["workers"], 3 * int(needed)))
+        short = (row["epoch_samples"] or math.inf) / row["samples_per_s"] < _SHORT_EPOCH_SECONDS
+        if count != row["workers"]:
+            extras = {name: True for name, helps in (("pin_memory", cuda), ("persistent_workers", short)) if helps}
+            yield Remedy({"workers": count} | extras, loading)
+    if row["workers"] and row["restart_ms"] > _FEED * row["step_ms"]:
+        yield Remedy({"persistent_workers": True}, row["restart_ms"] / row["step_ms"])
+    if cuda and moving > _FEED:
+        yield Remedy({"pin_memory": True}, moving)
+
+
+def _step(row: Row, host: float, compute: float) -> Iterator[Remedy]:
+    cuda, images = row["device"] == "cuda", not row["tokens_per_s"]
+    if cuda and host > _HOST:
+        yield Remedy({"cuda_graphs": True}, host)
+        yield Remedy({"fused_optimizer": True}, host)
+    if compute > _COMPUTE:
+        if row["precision"] not in ("bf16", "fp16"):
+            yield Remedy({"precision": "bf16"}, compute)
+            if cuda:
+                yield Remedy({"precision": "fp16"}, compute, ("precision", "bf16", "skipped"))
+        if images:
+            yield Remedy({"channels_last": True}, compute)
+        if cuda and row["precision"] in ("default", "fp32"):
+            yield Remedy({"precision": "tf32"}, compute)
+        if cuda and images:
+            yield Remedy({"cudnn_benchmark": True}, compute / 2)
+        yield Remedy({"fused_optimizer": True}, compute / 4)
+        if not cuda:
+            yield Remedy({"threads": 1 if row["threads"] > 1 else max(1, row["cores"] // row["gpus"])}, compute / 4)
+    if host + compute > _COMPUTE:
+        yield Remedy({"compile": True}, 0)  # its trial is the longest
+
+
+def _altering(row: Row, first: Row) -> Iterator[Remedy]:
+    if row["data"] == "loader" and row["tokens_per_s"]:
+        yield Remedy({"group_by_length": True}, 0)
+    if row["batch_per_gpu"] < _BATCH_GROWTH * first["batch_per_gpu"]:
+        yield Remedy({"batch_per_gpu": 2 * row["batch_per_gpu"]}, 0)

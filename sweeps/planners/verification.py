@@ -1,0 +1,89 @@
+"""Whether a candidate learns as the script does: the same batches, and a loss within the script's own spread."""
+
+import math
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+from scalesweep.analysis.diagnosis.flags import VERIFY, has
+from scalesweep.analysis.record import tuning
+from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.stats import curves
+from scalesweep.sweeps.config.grid import Point
+from scalesweep.sweeps.planners.schedule import Row, Task
+from scalesweep.vocabulary.axes import FEED_AXES
+
+_SEEDS = 3
+_SECONDS, _STEPS = 3, (16, 60)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    objection: str | None
+    row: Row | None = None
+    drift: float | None = None
+    spread: float | None = None
+    reordered: bool = False
+
+
+class Verifier:
+    def __init__(
+        self,
+        first: Row,
+        folder: Folder,
+        may_reorder: bool,
+        run: Callable[[Task], Generator[Task, Row, Row]],
+        name: Callable[[Point], str],
+    ) -> None:
+        """`first` is the script's timed trial, which shows how many steps it has, and how long they take."""
+        wanted = min(max(int(1000 * _SECONDS / first["step_ms"]), _STEPS[0]), _STEPS[1])
+        self.steps = min(wanted, first["warmup_steps"] + first["window_steps"])
+        self.dataset: str | None = None  # the script's class of it, once it has been seen
+        self._folder, self._may_reorder, self._run, self._name = folder, may_reorder, run, name
+
+    def _record(self, point: Point, seed: int) -> Generator[Task, Row, tuple[Row, list[float]]]:
+        name = self._name(point)
+        purpose, tag = f"verify {name}, seed {seed}", f"verify{self.steps}-"
+        task = Task(point, seed, role=VERIFY, tag=tag, purpose=purpose, steps=self.steps, changes=name)
+        row = yield from self._run(task)
+        losses = tuning.losses(self._folder)
+        return row, losses.loc[losses["trial"] == task.name, "loss"].tolist() if has(row, VERIFY) else []
+
+    def check(self, point: Point, reference: Point) -> Generator[Task, Row, Verdict]:
+        """A change that the user has allowed to alter the training is its own reference."""
+        row, curve = yield from self._record(point, 0)
+        if not curve:
+            return Verdict(f"Its loss could not be recorded: {row['error']}")
+        if broken := [step for step, loss in enumerate(curve) if not math.isfinite(loss)]:
+            return Verdict(f"The loss is {curve[broken[0]]} at step {broken[0]}.")
+        if point.id == reference.id:
+            return Verdict(None, row)
+        seeds: list[list[float]] = []
+        reordered = False
+        for seed in range(_SEEDS):  # a further seed can only widen the spread, so it runs only if that is needed
+            own_row, own = yield from self._record(reference, seed)
+            if not own or not all(map(math.isfinite, own)):
+                return Verdict(f"The script as it is gave no finite loss to compare with, from seed {seed}.")
+            seeds.append(own)
+            if seed == 0 and any(point.settings[axis] != reference.settings[axis] for axis in FEED_AXES):
+                self.dataset, reordered = own_row["dataset"], row["batches_checksum"] != own_row["batches_checksum"]
+                if objection := self._feeds_otherwise(row, own_row, reordered):
+                    return Verdict(objection)
+            drift, spread = curves.drift(curve, seeds[0]), curves.spread(seeds)
+            if drift <= spread and seed:
+                return Verdict(None, row, drift, spread, reordered)
+        return Verdict(
+            f"Over {self.steps} steps its loss is {drift:.3g} from the script's own, on average. "
+            f"The script's seeds are at most {spread:.3g} apart."
+        )
+
+    def _feeds_otherwise(self, row: Row, own: Row, reordered: bool) -> str | None:
+        if reordered and (extra := row["repeated_samples"] - own["repeated_samples"]) > 0:
+            return f"Workers would repeat samples: {extra} came again in {self.steps} steps. Give each its own part."
+        if has(row, "workers_share_seed") and row["workers"] > own["workers"]:
+            return "Workers would repeat each other's random numbers. Give each its own seed in `worker_init_fn`."
+        if reordered and not self._may_reorder:
+            return (
+                "From the same seed its batches differ from the script's. Workers may reorder a stream, or each repeat "
+                "the numbers of a generator that the dataset holds. If the order is all, pass --allow order."
+            )
+        return None

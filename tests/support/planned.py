@@ -1,0 +1,52 @@
+"""Plays `tune`'s plan against a made-up training, whose rate and loss follow from its settings."""
+
+import json
+import math
+import random
+
+from scalesweep.analysis.record import tuning
+from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.store import Manifest, Store
+from scalesweep.sweeps.config import freedom, spec
+from scalesweep.sweeps.planners.tune import Tune
+from support import made_up
+
+OWN = {"workers": 0, "precision": "default", "cache": "none", "data": "loader", "batch_per_gpu": 32, "threads": 16}
+
+
+def step_ms(settings):
+    """Loading, Python and kernels."""
+    loading = 0 if settings["cache"] in ("host", "device") else 40 / (1 + (settings["workers"] or 0)) ** 2
+    return loading, 2 if settings["cuda_graphs"] else 10, 3 if settings["precision"] == "bf16" else 6
+
+
+class Played:
+    def __init__(self, folder, costs=step_ms, changes=lambda task: {}, noise=0.0, seed=0, done=None, **content):
+        self.tasks, self.rows, self.seconds = [], dict(done or {}), 0
+        self._costs, self._noise, self._random = costs, noise, random.Random(seed)
+        sweep = freedom.for_tuning(spec.load({"command": "python -c pass"} | content, {}))
+        store = Store(Folder(folder), Manifest("made-up", "0"))
+        plan = Tune(sweep, "cuda", store.folder, self.rows, lambda: sweep.budget_seconds - self.seconds)
+        while task := plan.next():
+            row = self._row(task) | changes(task)
+            if task.steps:
+                own = random.Random(task.repeat)
+                curve = [own.gauss(2, 0.1) for _ in range(task.steps)]
+                tuning.add_losses(store, row, task.changes, [loss + row.get("offset", 0) for loss in curve])
+            self.tasks.append(task)
+            self.rows[task.name], self.seconds = row, self.seconds + row["trial_s"]
+            plan.tell(task, row)
+        self.recipe = plan.recipe
+        self.reasons = {next(iter(each["settings"])): each["reason"] for each in plan.recipe.rejected}
+
+    def _row(self, task):
+        settings = OWN | {name: value for name, value in task.point.settings.items() if value is not None}
+        loading, host, kernels = self._costs(task.point.settings)
+        step = (loading + host + kernels) * math.exp(self._random.gauss(0, self._noise))
+        (row,) = made_up.trials([1000 * settings["batch_per_gpu"] / step], **settings)
+        row |= dict.fromkeys(["replay_host_ms", "replay_device_ms", "replay_alone_ms"], host + kernels)
+        row |= {"kernel_ms": kernels, "wait_ms": loading, "load_ms": 40, "load_cpu_ms": 40, "epoch_samples": 5e4}
+        row |= {"trial": task.name, "point": task.point.id, "repeat": task.repeat, "flags": task.role or ""}
+        row |= {"trial_s": 5, "startup_s": 3 if settings["cache"] == "device" else 1, "tokens_per_s": None}
+        row |= {"warmup_steps": 5, "window_steps": 100, "dataset": "Made", "error": None}
+        return row | {"batches_checksum": "0", "repeated_samples": 0, "edits": json.dumps([])}

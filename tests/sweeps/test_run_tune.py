@@ -1,0 +1,122 @@
+"""`tune` and `apply`, through Ray, MLflow and Parquet."""
+
+import json
+
+import mlflow
+import pandas as pd
+import pytest
+import torch
+
+from scalesweep.analysis import load
+from scalesweep.sweeps import tune
+from support import BRIEF, scalesweep, write_script
+
+# Reading a batch takes 40 ms, and a step 20. Its values are too large for fp16.
+CODE = """
+class Data(torch.utils.data.Dataset):
+    x = torch.rand(400, 4)
+    def __len__(self):
+        return 400
+    def __getitem__(self, at):
+        time.sleep(0.01)
+        return 1e6 * (self.x[at] + torch.rand(4))
+
+model = Net()
+optimizer = torch.optim.Adam(model.parameters())
+batches = DataLoader(Data(), 4, shuffle=True)
+for epoch in range(int(os.getenv("EPOCHS", 99))):
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).abs().mean().backward()
+        optimizer.step()
+from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+watched = hooks or hasattr(torch.autograd.backward, "__wrapped__") or type(iter(batches)).__name__ == "Tap"
+say(workers=batches.num_workers, watched=bool(watched), fused=optimizer.defaults["fused"], arguments=sys.argv[1:])
+torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
+sys.exit(7)
+"""
+SWEEP = {
+    "command": "python train.py",
+    "grid": {"precision": ["default", "fp16"]},
+    "forbid": ["compile", "channels_last", "threads", "fused_optimizer"],
+    "measure": BRIEF,
+}
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tune")
+    write_script(folder, CODE)
+    (folder / "train.yaml").write_text(json.dumps(SWEEP))
+    done = scalesweep("tune", "train.yaml", "--device", "cpu", "--budget", "9m", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    print(done.stderr, done.stdout)
+    return folder, done, json.loads((folder / "results/train/recipe.json").read_text())
+
+
+def test_the_gain_is_found_proven_and_said(tuned):
+    _, done, recipe = tuned
+    assert recipe["settings"].keys() == {"workers", "persistent_workers"} and recipe["settings"]["workers"] >= 2
+    assert 1.3 < recipe["gain_low"] <= recipe["gain"] < 3.3 and recipe["levers"][0]["loss_drift"] == 0
+    assert "CPU ranks, not GPUs" in done.stdout and "# train.py:13: set in the call" in done.stdout
+
+
+def test_tempting_changes_are_refused_with_their_reasons(tuned):
+    reasons = {next(iter(each["settings"])): each["reason"] for each in tuned[2]["rejected"]}
+    assert "overflowed" in reasons["precision"] and "random augmentation" in reasons["cache"]
+
+
+def test_it_all_ends_in_parquet_mlflow_and_the_report(tuned):
+    folder, _, recipe = tuned
+    results = folder / "results/train"
+    trials, losses = (pd.read_parquet(results / f"{name}.parquet") for name in ("trials", "losses"))
+    assert losses.groupby(["settings", "seed"]).ngroups == 3 and set(losses["trial"]) < set(trials["trial"])
+    assert load(results).iloc[0]["point"] == recipe["point"]
+    page = (results / "report.html").read_text()
+    assert all(text in page for text in ("Loss over the first steps", "num_workers=", "random augmentation"))
+    client = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
+    runs = [client.get_run(each) for each in trials["mlflow_run_id"]]
+    parent = client.get_run(runs[0].data.tags["mlflow.parentRunId"])
+    assert [run.info.run_name for run in runs] == list(trials["purpose"]) and parent.data.metrics["gain"] == recipe[
+        "gain"
+    ]
+    assert {"recipe.json", "losses.parquet"} < {file.path for file in client.list_artifacts(parent.info.run_id)}
+    assert scalesweep("report", results, cwd=folder).stdout.split("MLflow")[0] == tuned[1].stdout.split("MLflow")[0]
+
+
+def test_a_second_run_in_python_reuses_every_figure(tuned, monkeypatch):
+    folder, _, recipe = tuned
+    monkeypatch.chdir(folder)
+    assert tune("train.yaml", device="cpu", budget="9m") == recipe
+
+
+def test_apply_trains_to_the_end_unwatched_and_its_checkpoint_loads_in_the_plain_script(tuned, tmp_path, monkeypatch):
+    recipe = tuned[2]
+    settings = recipe["settings"] | {"fused_optimizer": True, "precision": "bf16", "channels_last": True}
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe | {"settings": settings}))
+    write_script(tmp_path, CODE)
+    monkeypatch.setenv("EPOCHS", "1")
+    done = scalesweep("apply", ".", "--", "python", "train.py", "--help", "{workers}", cwd=tmp_path)
+    assert done.returncode == 7, done.stderr
+    workers = settings["workers"]
+    seen = json.loads(done.stdout.split("said")[1])
+    assert seen == {"workers": workers, "watched": False, "fused": True, "arguments": ["--help", str(workers)]}
+    saved, model = torch.load(tmp_path / "last.pt"), torch.nn.Linear(4, 1)
+    model.load_state_dict(saved["model"])
+    assert saved["optimizer"]["state"][0]["step"] == 100 and saved["optimizer"]["param_groups"][0]["fused"] is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "holds no recipe.json"),
+        ("{", "cannot be read"),
+        ('{"format": 9}', "newer scalesweep"),
+        ('{"format": 1, "device": "cpu", "point": "", "settings": {"worker": 1}}', "Did you mean 'workers'"),
+    ],
+)
+def test_apply_refuses_a_bad_recipe_before_the_training_starts(tmp_path, content, message):
+    if content:
+        (tmp_path / "recipe.json").write_text(content)
+    done = scalesweep("apply", ".", "--", "touch", "ran", cwd=tmp_path)
+    assert done.returncode == 2 and message in done.stderr and not (tmp_path / "ran").exists()

@@ -1,0 +1,104 @@
+"""What `tune` tries, keeps and claims, on a made-up training."""
+
+import math
+
+import pytest
+
+from scalesweep.sweeps import InputError
+from scalesweep.sweeps.config import freedom, spec
+from support.planned import Played, step_ms
+
+
+def test_it_follows_the_diagnosis_from_one_limit_to_the_next(tmp_path):
+    recipe = (played := Played(tmp_path)).recipe
+    assert [each["settings"] for each in recipe.levers] == [
+        {"cache": "device"},
+        {"cuda_graphs": True},
+        {"precision": "bf16"},
+    ]
+    assert recipe.gain == pytest.approx(56 / 5) and recipe.pairs == 3
+    assert recipe.levers[0]["share"] == pytest.approx(math.log(56 / 16) / math.log(56 / 5))
+    assert (recipe.startup_added_s, recipe.payback_steps) == (2, math.ceil(2 / 0.051))
+    assert [task.point.id == recipe.point for task in played.tasks[-6:]] == [False, True, True, False, False, True]
+
+
+def test_a_lever_that_crashes_makes_way_for_the_next(tmp_path):
+    crash = {"status": "failed", "samples_per_s": None, "error": "It crashed."}
+    played = Played(tmp_path, changes=lambda task: crash if task.point.settings["cache"] == "device" else {})
+    assert played.recipe.settings["cache"] == "host" and played.reasons["cache"] == "It crashed."
+
+
+@pytest.mark.parametrize(("offset", "reason"), [(0.5, "seeds are at most"), (math.nan, "nan at step 0")])
+def test_a_faster_change_that_moves_the_loss_is_rejected(tmp_path, offset, reason):
+    played = Played(tmp_path, changes=lambda task: {"offset": offset} if task.point.settings["cuda_graphs"] else {})
+    assert "cuda_graphs" not in played.recipe.settings and reason in played.reasons["cuda_graphs"]
+
+
+def test_noise_is_seldom_taken_for_a_gain(tmp_path):
+    recipes = [Played(tmp_path / str(seed), lambda _: (0, 5, 5), noise=0.1, seed=seed).recipe for seed in range(40)]
+    assert sum(bool(recipe.settings) for recipe in recipes) <= 2
+    assert all(recipe.gain == 1 for recipe in recipes if not recipe.settings)
+
+
+def test_the_interval_holds_the_true_gain_though_the_looks_were_noisy(tmp_path):
+    held = 0
+    for seed in range(30):
+        played = Played(tmp_path / str(seed), noise=0.1, seed=seed)
+        truth = 56 / sum(step_ms(played.tasks[-1].point.settings))
+        held += played.recipe.gain_low <= truth <= played.recipe.gain_high
+    assert held >= 26
+
+
+def test_pinned_and_forbidden_levers_are_never_tried(tmp_path):
+    played = Played(tmp_path, grid={"precision": "fp32", "workers": [0, 3]}, forbid="cache, cuda_graphs")
+    tried = {name: {task.point.settings[name] for task in played.tasks} for name in freedom.LEVERS}
+    assert (tried["precision"], tried["workers"], tried["cache"], tried["cuda_graphs"]) == (
+        {"fp32"},
+        {0, 3},
+        {None},
+        {None},
+    )
+    assert played.recipe.settings == {"workers": 3} and played.recipe.pinned["precision"] == "fp32"
+
+
+def test_the_batch_changes_only_if_that_is_allowed_and_then_with_a_caution(tmp_path):
+    assert not Played(tmp_path / "a").recipe.cautions
+    recipe = Played(tmp_path / "b", allow="batch").recipe
+    assert recipe.settings["batch_per_gpu"] == 256 and "changes what is learned" in recipe.cautions[0]
+
+
+def test_the_proof_fits_in_the_budget_and_a_second_run_goes_on(tmp_path):
+    short = Played(tmp_path, budget_seconds=75)
+    assert short.seconds <= 75 and short.recipe.settings == {"cache": "device"} and short.recipe.untried
+    longer = Played(tmp_path, done=short.rows, budget_seconds=short.recipe.budget_needed_s)
+    assert len(longer.recipe.settings) == 3 and not {task.name for task in longer.tasks} & set(short.rows)
+    assert Played(tmp_path, done=longer.rows).tasks == []
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"grid": {"gpus": [1, 2]}}, "grid.gpus: `tune` does not choose this"),
+        ({"grid": {"batch_per_gpu": [8, 16]}}, "pass --allow batch"),
+        ({"grid": {"batch_per_gpu": "max"}}, "needs a number"),
+        ({"forbid": ["compil"]}, "Did you mean 'compile'"),
+        ({"allow": "everything"}, "Use one of: batch, length, order"),
+    ],
+)
+def test_bad_input_is_refused_with_its_fix(content, message):
+    with pytest.raises(InputError, match=message):
+        freedom.for_tuning(spec.load({"command": "python -c pass"} | content, {}))
+
+
+def test_a_budget_is_a_length_of_time():
+    assert [freedom.seconds(each) for each in ("90", "90s", "1.5m", "2 min", "1H", 30.5)] == [
+        90,
+        90,
+        90,
+        120,
+        3600,
+        30.5,
+    ]
+    for wrong in ("soon", "0", "-5m", "", "5 days"):
+        with pytest.raises(InputError, match="Write 90s"):
+            freedom.seconds(wrong)

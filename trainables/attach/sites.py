@@ -1,0 +1,147 @@
+"""Where the user's code has its loader, optimizers and models, so that a lever can say what to paste there."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from scalesweep.trainables.attach.models import Model
+from scalesweep.trainables.attach.patching import Function, around
+from scalesweep.trainables.job import Edit
+
+if TYPE_CHECKING:
+    from scalesweep.trainables.attach.run import Run
+
+_OURS = str(Path(__file__).parents[1])
+_INSTALLED = re.compile(r"/(?:site|dist)-packages/(\w+)")
+_SITE = "_scalesweep_site"
+
+
+@dataclass(frozen=True)
+class Site:
+    file: str
+    line: int
+    library: str | None = None  # that made the call, on behalf of this line
+
+    def statements(self) -> list[ast.stmt]:
+        """Those that hold the line, from the innermost out to its function."""
+        tree = ast.parse("".join(linecache.getlines(self.file)))
+        holding = [each for each in ast.walk(tree) if isinstance(each, ast.stmt)]
+        holding = [each for each in reversed(holding) if each.lineno <= self.line <= (each.end_lineno or 0)]
+        return holding[: next((at for at, each in enumerate(holding) if isinstance(each, ast.FunctionDef)), None)]
+
+
+def _stack() -> tuple[list[FrameType], str | None]:
+    """The user's frames from the innermost out, and the library that the innermost is waiting for."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe()
+    library = None
+    while frame:
+        file = frame.f_code.co_filename
+        if installed := _INSTALLED.search(file):
+            if not frames and installed[1] not in ("torch", "scalesweep"):
+                library = installed[1]
+        elif not file.startswith((_OURS, sysconfig.get_path("stdlib"), "<")):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames, library
+
+
+def _here() -> Site | None:
+    frames, library = _stack()
+    return Site(frames[0].f_code.co_filename, frames[0].f_lineno, library) if frames else None
+
+
+def _names(frame: FrameType, module: torch.nn.Module) -> list[str]:
+    """Expressions that give the module in this frame."""
+    variables = dict(frame.f_locals)
+    for name, value in list(variables.items()):
+        if not isinstance(value, type | type(sys)):
+            variables |= {f"{name}.{key}": held for key, held in getattr(value, "__dict__", {}).items()}
+    return [
+        re.sub(r"\.(\d+)", r"[\1]", f"{name}.{path}".rstrip("."))
+        for name, value in variables.items()
+        if isinstance(value, torch.nn.Module)
+        for path, each in value.named_modules()
+        if each is module
+    ]
+
+
+def _assigns(loop: ast.stmt, variable: str) -> bool:
+    stored = (each for each in ast.walk(loop) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
+    return any(each.id == variable for each in stored)
+
+
+class Sites:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._models: dict[Model, tuple[Site, str]] = {}
+        self._backward: Site | None = None
+        self._loader: Site | None = None
+        run.models.on_new.append(self._find)
+        run.loaders.on_create.append(lambda arguments: vars(arguments["self"]).update({_SITE: _here()}))
+        run.steps.on_first_backward.append(self._note_training)
+
+        @around(torch.optim.Optimizer, "__init__")
+        def construct(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            vars(optimizer)[_SITE] = _here()
+
+    def _note_training(self) -> None:
+        current = self._run.passes.current
+        self._backward, self._loader = _here(), getattr(current and current.identity(), _SITE, None)
+
+    def _find(self, model: Model) -> None:
+        """The outermost place at which the model has a name, and there the start of the training loop."""
+        for frame in reversed(_stack()[0]):
+            holding = Site(frame.f_code.co_filename, frame.f_lineno).statements()
+            if holding and (name := min(_names(frame, model.module), key=len, default="")):
+                loops = [each for each in holding if isinstance(each, ast.For | ast.While)]
+                start = [holding[0], *(loop for loop in loops if not _assigns(loop, re.split(r"\W", name)[0]))][-1]
+                self._models[model] = Site(frame.f_code.co_filename, start.lineno), name
+                return
+
+    def _edit(self, site: Site | None, how: str, code: str) -> list[Edit]:
+        if site is None:
+            return []
+        path, folder = Path(site.file).absolute(), self._run.job.folder
+        file = path.relative_to(folder) if path.is_relative_to(folder) else path
+        return [Edit(str(file), site.line, how, code, site.library)]
+
+    def models(self) -> list[tuple[Model, str]]:
+        """Those that are trained, with their names."""
+        return [(each, self._models[each][1]) for each in self._run.models.trained() if each in self._models]
+
+    def before_training(self, code: str, model: Model | None = None) -> list[Edit]:
+        found = self._models.get(model) if model else next(iter(self._models.values()), None)
+        return self._edit(found[0] if found else self._backward, "before", code)
+
+    def at_backward(self, code: str) -> list[Edit]:
+        return self._edit(self._backward, "rewrite", code)
+
+    def at_loader(self, code: str) -> list[Edit]:
+        return self._edit(self._loader, "rewrite", code)
+
+    def in_loader(self, arguments: str) -> list[Edit]:
+        return self._edit(self._loader, "arguments", arguments)
+
+    def in_optimizer(self, optimizer: Any, arguments: str) -> list[Edit]:
+        return self._edit(vars(optimizer).get(_SITE), "arguments", arguments)
+
+    def after_loader(self, code: str) -> list[Edit]:
+        """`code` calls it LOADER."""
+        site = self._loader
+        statement = next(iter(site.statements()), None) if site and not site.library else None
+        if site and isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name | ast.Attribute):
+            end = Site(site.file, statement.end_lineno or site.line)
+            return self._edit(end, "after", code.replace("LOADER", ast.unparse(statement.targets[0])))
+        return self.at_loader("# with the loader that is made here:\n" + code.replace("LOADER", "loader"))

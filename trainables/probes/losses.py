@@ -1,0 +1,163 @@
+"""The verifying trial: a fixed number of steps, from a given seed, whose losses and batches are noted.
+
+Each batch and each step gets a seed of its own. So a lever that draws random numbers in another order, or in another
+process, still trains on the same samples with the same augmentation.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import random
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
+
+from scalesweep.trainables import batches, chance, levers
+from scalesweep.trainables.attach import reporting
+from scalesweep.trainables.attach.loaders import Tap
+from scalesweep.trainables.attach.passes import Pass
+from scalesweep.trainables.attach.patching import Function, after_import, around
+from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.job import Report
+
+if TYPE_CHECKING:
+    from scalesweep.trainables.attach.run import Run
+
+_SHARED = "workers_share_seed"
+
+
+def verify(run: Run) -> None:
+    _shift_seeds(run.job.seed)
+    _seed_batches(run)
+    run.experiment = _Notes(run).take()
+
+
+def _shift_seeds(by: int) -> None:
+    """A script that fixes its own seed must differ from seed to seed too."""
+
+    def shifted(original: Function, *args: Any, **kwargs: Any) -> Any:
+        given = next(iter((*args, *kwargs.values())), None)
+        return original((given + by) % 2**32 if isinstance(given, int) else zlib.crc32(repr((given, by)).encode()))
+
+    def generator(original: Function, seed: Any = None) -> Any:
+        return original(random.getrandbits(32) if seed is None else seed)
+
+    @after_import("numpy.random")
+    def numpy(module: Any) -> None:
+        module.seed(by)
+        around(module, "seed")(shifted)
+        around(module, "default_rng")(generator)
+
+    torch.manual_seed(by)
+    random.seed(by)
+    for owner, name in ((torch, "manual_seed"), (torch.random, "manual_seed"), (random, "seed")):
+        around(owner, name)(shifted)
+
+
+def _seed_batches(run: Run) -> None:
+    seed, epochs, plain = run.job.seed, itertools.count(), vars(DataLoader)["_index_sampler"].fget
+
+    class Seeded:
+        def __init__(self, loader: DataLoader[Any]) -> None:
+            self._sampler, self._generator = plain(loader), loader.generator
+
+        def __len__(self) -> int:
+            return len(self._sampler)
+
+        def __iter__(self) -> Iterator[Any]:
+            epoch, source = next(epochs), None
+            for number in itertools.count():
+                with chance.kept():
+                    start = chance.seed(seed, epoch, number)
+                    if source is None and self._generator:  # workers that persist draw from it less often
+                        self._generator.manual_seed(start)
+                    indices = next(source := source or iter(self._sampler), self)
+                if indices is self:
+                    return
+                yield indices
+
+    def sampler(loader: DataLoader[Any]) -> Any:
+        return Seeded(loader) if run.loaders.is_watching else plain(loader)
+
+    def fetch(original: Function, fetcher: Any, indices: Any) -> Any:
+        if not run.loaders.is_watching:
+            return original(fetcher, indices)
+        worker, count = get_worker_info(), vars(fetcher).get("count", 0)
+        fetcher.count = count + 1
+        place = count * worker.num_workers + worker.id if worker else count
+        own = chance.states() if worker and not count else {}
+        with chance.kept():
+            chance.seed(seed, indices if isinstance(fetcher, _MapDatasetFetcher) else place)
+            before = own and chance.states()
+            batch = original(fetcher, indices)
+            for name, state in own.items():
+                if worker and chance.states()[name] != before[name]:
+                    Path(run.brief.mailbox, f"stream-{run.brief.rank}.{name}.{state}-{worker.id}").touch()
+        return batch
+
+    DataLoader._index_sampler = property(sampler)  # type: ignore[assignment, method-assign]
+    for fetcher in (_MapDatasetFetcher, _IterableDatasetFetcher):
+        around(fetcher, "fetch")(fetch)
+
+
+class _Notes:
+    def __init__(self, run: Run) -> None:
+        self._run, self._sites = run, Sites(run)
+        self._losses: list[torch.Tensor] = []  # of the step in progress
+        self._batches: defaultdict[Pass, list[list[int]]] = defaultdict(list)  # a checksum of each sample
+        self._scaled: tuple[Any, Any] = None, None
+        self._dataset: str | None = None  # the training's class of it
+        self._backward, run.steps.backward = run.steps.backward, self._note_loss
+
+        @around(torch.amp.GradScaler, "scale")
+        def scale(original: Function, scaler: Any, loss: Any) -> Any:
+            self._scaled = original(scaler, loss), loss
+            return self._scaled[0]
+
+        @around(Tap, "fetch")
+        def fetch(original: Function, tap: Tap) -> Any:
+            batch, size = original(tap)
+            self._batches[tap.record].append(batches.checksums(batch, size))
+            return batch, size
+
+    def _note_loss(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        for root in batches.tensors(tensors):
+            self._losses.append((self._scaled[1] if root is self._scaled[0] else root).detach().float().mean())
+        self._backward(tensors, *args, **kwargs)
+
+    def take(self) -> Iterator[None]:
+        run, curve = self._run, []
+        del self._losses[: -run.steps.last_backwards]  # where no optimizer is seen, the first steps are not either
+        if loader := run.passes.current and run.passes.current.identity():
+            self._dataset = type(loader.dataset).__qualname__
+        while True:
+            curve.append(sum(loss.item() for loss in self._losses))
+            self._losses.clear()
+            if len(curve) == run.job.steps:
+                break
+            number = chance.seed(run.job.seed, "step", len(curve))
+            if run.clock.device.type == "cuda":
+                torch.cuda.manual_seed(number)
+            yield
+        figures = reporting.describe(run.clock.device) | levers.observe(run) | self._samples()
+        figures["edits"] = json.dumps([(axis, asdict(edit)) for axis, edit in levers.paste(run, self._sites)])
+        streams = [each.name.rpartition("-")[0] for each in Path(run.brief.mailbox).glob("stream-*")]
+        flags = run.flags + [_SHARED] * (len(set(streams)) < len(streams))
+        run.send(Report(run.rank, figures=figures, flags=flags, losses=curve, gpus=run.ledger.cards))
+        reporting.linger()
+
+    def _samples(self) -> dict[str, Any]:
+        epochs = [[row for batch in each for row in batch] for source, each in self._batches.items() if source.training]
+        return {
+            "dataset": self._dataset,
+            "batches_checksum": f"{zlib.crc32(repr(epochs).encode()):08x}",
+            "repeated_samples": sum(len(rows) - len(set(rows)) for rows in epochs),
+        }
