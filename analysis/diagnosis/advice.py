@@ -13,7 +13,7 @@ def next_step(point: Any, summary: pd.DataFrame, scripted: bool) -> str:
 
     cuda, ran = point["device"] == "cuda", summary[summary["status"].isin(["ok", "pruned"])]
     room = not (summary["status"] == "oom").any() and not 2 * point["peak_memory_gib"] > point["card_memory_gib"]
-    how = " Pass it to the script as {batch_per_gpu}." if scripted and point["data"] is None else ""
+    how = " Pass it to the script as {batch_per_gpu}." if scripted and pd.isna(point["data"]) else ""
     larger = (room, f"Try batch_per_gpu: {2 * ran['batch_per_gpu'].max()}, to spread each step's fixed costs.{how}")
     accumulate = "Have the script accumulate 4 batches a step" if scripted else "Try accumulate: 4"
     compiled = (untried("compile", True), "Try compile: true.")

@@ -36,7 +36,8 @@ class Verifier:
     ) -> None:
         """`first` is the script's timed trial, which shows how many steps it has, and how long they take."""
         wanted = min(max(int(1000 * _SECONDS / first["step_ms"]), _STEPS[0]), _STEPS[1])
-        self.steps = min(wanted, first["warmup_steps"] + first["window_steps"])
+        epoch = int((first["epoch_samples"] or 0) / first["global_batch"])
+        self.steps = min(wanted, max(epoch, first["warmup_steps"] + first["window_steps"]))
         self.dataset: str | None = None  # the script's class of it, once it has been seen
         self._folder, self._may_reorder, self._run, self._name = folder, may_reorder, run, name
 

@@ -7,7 +7,7 @@ import textwrap
 
 def paste(source, edits):
     lines = source.splitlines()
-    for edit in sorted(edits[::-1], key=lambda edit: (-edit["line"], edit["how"] == "before")):
+    for edit in reversed(sorted(edits, key=lambda edit: (edit["line"], edit["how"] != "before"))):  # noqa: C413
         at = edit["line"] - 1
         indent = re.match(" *", lines[at])[0]
         if edit["how"] == "arguments":

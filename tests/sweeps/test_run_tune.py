@@ -93,14 +93,14 @@ def test_a_second_run_in_python_reuses_every_figure(tuned, monkeypatch):
 def test_apply_trains_to_the_end_unwatched_and_its_checkpoint_loads_in_the_plain_script(tuned, tmp_path, monkeypatch):
     recipe = tuned[2]
     settings = recipe["settings"] | {"fused_optimizer": True, "precision": "bf16", "channels_last": True}
-    (tmp_path / "recipe.json").write_text(json.dumps(recipe | {"settings": settings}))
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe | {"settings": settings, "pinned": {"param_lr": 0.5}}))
     write_script(tmp_path, CODE)
     monkeypatch.setenv("EPOCHS", "1")
-    done = scalesweep("apply", ".", "--", "python", "train.py", "--help", "{workers}", cwd=tmp_path)
+    done = scalesweep("apply", ".", "--", "python", "train.py", "--help", "{lr}", cwd=tmp_path)
     assert done.returncode == 7, done.stderr
     workers = settings["workers"]
     seen = json.loads(done.stdout.split("said")[1])
-    assert seen == {"workers": workers, "watched": False, "fused": True, "arguments": ["--help", str(workers)]}
+    assert seen == {"workers": workers, "watched": False, "fused": True, "arguments": ["--help", "0.5"]}
     saved, model = torch.load(tmp_path / "last.pt"), torch.nn.Linear(4, 1)
     model.load_state_dict(saved["model"])
     assert saved["optimizer"]["state"][0]["step"] == 100 and saved["optimizer"]["param_groups"][0]["fused"] is None

@@ -28,6 +28,20 @@ def test_accumulation_without_a_loader_and_its_tokens(script):
     assert (figures["input"], figures["transfer"], figures["bottleneck"]) == (None, None, "compute")
 
 
+def test_a_stream_without_a_length(script):
+    outcome = script(
+        """
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return itertools.repeat(torch.rand(4))
+        train(batches=iter(DataLoader(Stream(), 4)))
+        """,
+        probe=True,
+    )
+    assert_rate(outcome, 4 / 0.02)
+    assert "probes_failed" not in outcome.flags and outcome.figures["epoch_samples"] is None
+
+
 def test_validation_under_autocast_is_no_training(script):
     outcome = script(
         """

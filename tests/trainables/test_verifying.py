@@ -60,7 +60,8 @@ def verify(script):
 
 def objection(own, changed):
     rows = [each.figures | {"flags": ",".join(each.flags)} for each in (changed, own)]
-    verifier = Verifier({"step_ms": 1, "warmup_steps": 0, "window_steps": 20}, Folder("."), False, None, None)
+    first = {"step_ms": 1, "warmup_steps": 0, "window_steps": 20, "epoch_samples": None, "global_batch": 4}
+    verifier = Verifier(first, Folder("."), False, None, None)
     return verifier._feeds_otherwise(*rows, rows[0]["batches_checksum"] != rows[1]["batches_checksum"])
 
 

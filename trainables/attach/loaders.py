@@ -143,6 +143,9 @@ class Tap:
     def __iter__(self) -> "Tap":
         return self
 
+    def __bool__(self) -> bool:
+        return True  # a stream has no length to ask
+
     def __len__(self) -> int:
         return len(self._resident or self.loader)
 

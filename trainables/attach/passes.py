@@ -57,6 +57,10 @@ class Passes:
         self.fetched = False
         self._last_eval_step = -2
 
+    def loader(self) -> Any:
+        """The training's, while it lives. Never test its truth: that asks a stream for its length."""
+        return self.current.identity() if self.current else None
+
     def unspent(self) -> int:
         return max((len(each.unspent) for each in self.training), default=0)
 

@@ -97,8 +97,7 @@ class Sites:
             vars(optimizer)[_SITE] = _here()
 
     def _note_training(self) -> None:
-        current = self._run.passes.current
-        self._backward, self._loader = _here(), getattr(current and current.identity(), _SITE, None)
+        self._backward, self._loader = _here(), getattr(self._run.passes.loader(), _SITE, None)
 
     def _find(self, model: Model) -> None:
         """The outermost place at which the model has a name, and there the start of the training loop."""

@@ -117,7 +117,7 @@ def apply(run: Run, place: str) -> None:
         return _PLAIN | {"dataset": cache, "collate_fn": _as_it_is} if cache else {}
 
     def check() -> None:
-        dataset = getattr(run.passes.current and run.passes.current.identity(), "dataset", None)
+        dataset = getattr(run.passes.loader(), "dataset", None)
         if not isinstance(dataset, _Cache):
             raise Unsupported(f"The dataset cannot be cached. {run.seen.get('not_cached', 'It has no DataLoader.')}")
         run.seen["cache"] = place, dataset[0]

@@ -23,7 +23,7 @@ def apply(run: Run, place: str) -> None:
         return (place, found) if isinstance(found := held.get(loader), ResidentDataset) else None
 
     def check() -> None:
-        if run.passes.current and isinstance(reason := held.get(run.passes.current.identity() or run), str):
+        if (loader := run.passes.loader()) is not None and isinstance(reason := held.get(loader), str):
             raise Unsupported(f"data={place}: {reason}")
 
     if place != "loader":

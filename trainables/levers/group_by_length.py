@@ -54,8 +54,7 @@ def apply(run: Run, on: bool) -> None:
         return {}
 
     def see() -> None:
-        loader = run.passes.current and run.passes.current.identity()
-        run.seen["group_by_length"] = isinstance(getattr(loader, "batch_sampler", None), _ByLength)
+        run.seen["group_by_length"] = isinstance(getattr(run.passes.loader(), "batch_sampler", None), _ByLength)
 
     if on:
         run.loaders.on_iterate.append(regroup)

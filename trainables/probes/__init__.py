@@ -54,7 +54,7 @@ def _findings(run: Run, report: Report) -> Iterator[dict[str, float | None] | No
         return
     yield from _without_exchange(run, stopwatch, replay, figures)
     report.diagnosed = True
-    if replay and replay.loader and not replay.is_resident:
+    if replay and replay.loader is not None and not replay.is_resident:
         yield costs.loading(run, replay.loader)
     if device.type == "cuda":
         yield {"matmul_tflop_per_s": costs.matmul_rate(run, figures["precision"])}

@@ -136,7 +136,7 @@ class _Notes:
     def take(self) -> Iterator[None]:
         run, curve = self._run, []
         del self._losses[: -run.steps.last_backwards]  # where no optimizer is seen, the first steps are not either
-        if loader := run.passes.current and run.passes.current.identity():
+        if (loader := run.passes.loader()) is not None:
             self._dataset = type(loader.dataset).__qualname__
         while True:
             curve.append(sum(loss.item() for loss in self._losses))
