@@ -18,7 +18,7 @@ from scalesweep.trainables.process.trial import run_trial
 from scalesweep.vocabulary.axes import AXES
 
 GPU, FOLDER = bool(cards.count()), Path(__file__).absolute().with_name("scripts")
-command = "python", "short_step.py", (*sys.argv[1:], "200")[0]
+command = "python", "short_step.py", (*sys.argv[1:], "250")[0]
 settings = dict.fromkeys(AXES) | {"gpus": 1}
 job = Job(settings, "cuda" if GPU else "cpu", str(FOLDER), command=command, measure=Measure(1e6, 1e6))
 log = run_trial(job, [Node()], [Seat(cards=("0",) * GPU)]).log

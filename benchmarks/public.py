@@ -34,7 +34,7 @@ def sweep(name, script):
     wanted = [{axis: values[corner[axis]] for axis, values in grid.items()} for corner in corners]
     everything = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     exclude = [point for point in everything if point not in wanted]
-    measure = {"max_seconds": 4, "timeout_seconds": 150}
+    measure = {"min_seconds": options.seconds, "max_seconds": options.seconds + 2, "timeout_seconds": 150}
     return {"name": name, "command": command, "grid": grid, "exclude": exclude, "repeats": 1, "measure": measure}
 
 
@@ -52,6 +52,7 @@ parser.add_argument("folder", type=Path)
 parser.add_argument("out", type=Path)
 parser.add_argument("scripts", nargs="*", default=SCRIPTS)
 parser.add_argument("--points", type=int, default=len(CORNERS))
+parser.add_argument("--seconds", type=float, default=2, help="the shortest window; a long one holds whole epochs")
 options = parser.parse_args()
 home = options.out.absolute()
 home.mkdir(exist_ok=True)

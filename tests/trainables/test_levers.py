@@ -20,8 +20,8 @@ IMAGES = """
 
         def forward(self, x):
             x = self.conv(x)
-            self.seen[0], self.seen[1] = x.element_size(), x.stride(1) == 1
-            self.seen[2] = torch.compiler.is_compiling()
+            for at, value in enumerate([x.element_size(), x.stride(1) == 1, torch.compiler.is_compiling()]):
+                self.seen[at].fill_(value)
             return self.last(self.norm(x).view(len(x), -1)).sigmoid()
 
     class Images(torch.utils.data.Dataset):

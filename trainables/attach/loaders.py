@@ -120,7 +120,10 @@ class Tap:
         self._resident: ResidentDataset | None
         self._is_map = not isinstance(loader.dataset, IterableDataset)
         self._left: int | None = None  # batches until the epoch's end, once the source has been restarted
-        self._given = self._hurry_until = 0
+        self.given = self._hurried = 0
+        self._stamps: list[float] = []
+        self._then: Callable[[], None] | None = None
+        self._is_prefetched = False  # by a thread of the script's
         self._sizes: Iterator[int] | None = None  # of the batches to come, where their indices tell
         with loaders.unwatched():
             data, self._resident = loaders.resident(loader) or ("loader", None)
@@ -152,19 +155,29 @@ class Tap:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_iterator"), name)
 
-    def hurry(self, batches: int) -> None:
-        """So many fetches need no care."""
-        known = self._sizes is not None
-        self._hurry_until = int(min(self._given + batches * known, self.record.length or math.inf))
+    def hurry(self, most: int, stamps: list[float], then: Callable[[], None]) -> Iterator[int] | None:
+        """Some fetches only note the time before and after. `then` is called before the next, and must `slow_down`.
+
+        Returns the sizes of their batches, or None if those cannot be known.
+        """
+        if self._sizes is None or self._is_prefetched:
+            return None
+        self._hurried = int(min(most, (self.record.length or math.inf) - self.given))
+        self._stamps, self._then = stamps, then
+        return self._sizes
+
+    def slow_down(self) -> None:
+        self._hurried, self._then = 0, None
 
     def __next__(self) -> Any:
-        if self._given < self._hurry_until:
-            began = monotonic()
+        if self._hurried > 0:
+            self._hurried -= 1
+            self._stamps.append(monotonic())
             batch = next(self._iterator)
-            self._passes.wait += monotonic() - began
-            self._given += 1
-            self.record.unspent.append(next(self._sizes))  # type: ignore[arg-type]
+            self._stamps.append(monotonic())
             return batch
+        if self._then:
+            self._then()
         passes, record, loaders = self._passes, self.record, self._loaders
         if passes.stretches or not record.begun or loaders.drain or loaders.replay or self._iterator is None:
             return self._next_with_care()
@@ -175,7 +188,7 @@ class Tap:
             if threading.get_ident() == _MAIN_THREAD:
                 passes.wait += monotonic() - began
             else:
-                self._sizes = None
+                self._is_prefetched = True
         record.unspent.append(size)
         passes.fetched = True
         return batch
@@ -216,14 +229,14 @@ class Tap:
     def fetch(self) -> tuple[Any, int]:
         """A batch from the real source, and its samples."""
         try:
-            if self._given == self._left:
+            if self.given == self._left:
                 self._loaders.on_short_epoch()
                 self._iterator = iter(())
             batch = next(self._iterator)
         except StopIteration:
             self.record.exhausted = True
             raise
-        self._given += 1
+        self.given += 1
         if self._resident:
             self._sizes = itertools.repeat(self._resident.batch_size)
             return batch, self._resident.batch_size
@@ -248,7 +261,7 @@ class Tap:
         Returns the wait that a true epoch's end would have caused. There the workers have no batches to finish
         first, and kernels still queued hide part of the delay.
         """
-        if self._given == self.record.length:  # a true end comes first
+        if self.given == self.record.length:  # a true end comes first
             return 0
         began, clock = monotonic(), self._passes.clock
         if clock:

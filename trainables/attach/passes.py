@@ -28,8 +28,11 @@ class Pass:
     def workers(self) -> int:
         return int(self.settings.get("workers", 0))
 
+    def tap(self) -> Any:
+        return self.iterator() if self.iterator else None
+
     def is_over(self) -> bool:
-        return self.exhausted or not (self.iterator and self.iterator())
+        return self.exhausted or self.tap() is None
 
 
 @dataclass

@@ -36,6 +36,7 @@ class Steps:
         self.is_compiled = False  # some of the first forward passes
         self.is_scaling = False  # a gradient scaler is taking a step
         self.scaled_steps = self.calls = 0
+        self.cruised: list[float] = []  # the ends of steps that are in none of the counts yet
         self.may_have_missed = False  # a backward pass of the step in progress
         self._passes, self._ledger, self._on_step = passes, ledger, on_step
         self._lead: Any = None
@@ -62,12 +63,13 @@ class Steps:
         def scaled_step(original: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not scaler._enabled:
                 return original(scaler, optimizer, *args, **kwargs)
-            before, self.is_scaling = self.calls, True
+            before, self.is_scaling = self.calls + len(self.cruised), True
             try:
                 result = original(scaler, optimizer, *args, **kwargs)
             finally:
                 self.is_scaling = False
-            if self.calls == before and hasattr(optimizer, "param_groups") and not self._unseen.period:
+            is_skipped = self.calls + len(self.cruised) == before
+            if is_skipped and hasattr(optimizer, "param_groups") and not self._unseen.period:
                 self._stepped(optimizer, True)
             return result
 

@@ -15,7 +15,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from scalesweep.trainables import batches, chance
 from scalesweep.trainables.attach.models import Model
-from scalesweep.trainables.attach.patching import Function, around
+from scalesweep.trainables.attach.patching import Function, after_import, around
 from scalesweep.trainables.attach.run import Run
 from scalesweep.trainables.attach.sites import Sites
 from scalesweep.trainables.job import Edit, Unsupported
@@ -46,12 +46,14 @@ def watch(run: Run) -> None:
 
     @around(torch.cuda.CUDAGraph, "replay")
     def replay(original: Function, graph: Any) -> None:
-        run.seen.setdefault("graphed_steps", set()).add(run.passes.steps)
+        run.seen.setdefault("graphed_steps", set()).add(run.passes.steps + len(run.steps.cruised))
         original(graph)
 
 
 def apply(run: Run, on: bool) -> None:
     if on:
+        # A capture keeps its autograd graph, which compiled code that reuses saved tensors would refuse.
+        after_import("torch._functorch.config")(lambda config: setattr(config, "donated_buffer", False))
         run.models.on_new.append(lambda model: _capture_calls(run, model))
 
 

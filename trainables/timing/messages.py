@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-MARK_SECONDS = 0.025  # steps shorter than this share a mark on the device, since each mark takes the host's time
+MARK_SECONDS = 0.05  # steps shorter than this share a mark on the device, since each mark takes the host's time
 TOLD = ("ended", "paused", "samples", "tokens", "wait", "first", "skipped")  # the numbers told of each step
 
 

@@ -21,7 +21,6 @@ from scalesweep.trainables.timing.window import (
     warm_up,
 )
 
-_CHECK_SECONDS = (0.2, 0.4)  # checks are close only when the end is
 _GIVE_UP_SECONDS = 0.3
 
 
@@ -47,9 +46,13 @@ class Meter:
             starved = is_starved(steps, start, update.rhythm)
             drain, done = self._judge(steps, start, starved or update.peers_starved)
         recent = steps.seconds[known // 2 :].mean() if known else math.inf
-        horizon = np.clip(abs(self._measure.min_seconds - steps.seconds[start:].sum()), *_CHECK_SECONDS)
-        gap = max(1, min(2 * count, int(horizon / recent)))
+        gap = max(1, min(2 * count, int(self._horizon(steps.seconds[start:].sum(), recent) / recent)))
         return Verdict(drain, done, starved, gap, stride=max(1, min(gap // 4, int(MARK_SECONDS / recent))))
+
+    def _horizon(self, measured_s: float, step_s: float) -> float:
+        """Seconds until the next check. Checks are close only when the end is, and rarer where steps are short."""
+        to_end = min(abs(self._measure.min_seconds - measured_s), abs(self._measure.max_seconds - measured_s))
+        return float(np.clip(to_end, 0.2, 0.8 if step_s < 0.01 else 0.4))
 
     def _column(self, name: str) -> np.ndarray:
         return self._told[:, TOLD.index(name)]

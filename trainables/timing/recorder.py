@@ -45,13 +45,25 @@ class Recorder:
         self._count = count = self._count + 1
         now = monotonic()
         self._told += now, self._paused_s, samples, tokens, wait, first, skipped
+        self._paused_s = 0.0
         if first or count >= self._mark_at or now >= self._mark_by or count >= self._turn_at:
             self._unread.append((count, self._clock.mark(), self._pauses))
-            self._pauses, self._paused_s = [], 0.0
+            self._pauses = []
             self._mark_at, self._mark_by = count + self._stride, now + MARK_SECONDS
             if count >= self._turn_at:
                 return self._turn()
         return None
+
+    def unmarked(self) -> int:
+        """How many steps may pass before `step` must be called at the end of one."""
+        return max(1, min(self._mark_at, self._turn_at) - self._count)
+
+    def passed(self, steps: list[tuple[float, int, float]]) -> None:
+        """Plain steps that have ended since: the time, samples and wait of each."""
+        self._count += len(steps)
+        for ended, samples, wait in steps:
+            self._told += ended, self._paused_s, samples, 0, wait, False, False
+            self._paused_s = 0.0
 
     def pause(self, pause: Pause) -> None:
         """Leaves it out of the step in progress."""
@@ -96,7 +108,9 @@ class Recorder:
         clock, spans, pauses = self._clock, [], []
         # Waiting for the step of the update before leaves work queued, yet keeps the host from running far ahead.
         if self._checked_mark is not self._read_to:
+            began = monotonic()
             clock.wait(self._checked_mark)
+            self._paused_s += monotonic() - began  # or the next step would be given most of its span on the device
         self._checked_mark = self._unread[-1][1]
         while self._unread and clock.reached(self._unread[0][1]):
             count, mark, within = self._unread.popleft()
