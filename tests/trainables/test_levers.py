@@ -196,3 +196,22 @@ print(run(sweep, "out", device="cpu").query("status == 'ok'")["anomalies"].tolis
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "[True]\n", done.stderr
     assert '{"on": true}' in next(tmp_path.glob("out/logs/*")).read_text()
+
+
+@pytest.mark.parametrize("manner", ["torch.no_grad()", "torch.enable_grad()"])
+def test_validation_keeps_its_own_batch(script, manner):
+    code = f"""
+        model, batches, held_out = Net(), loader(4, 24), loader(6, 12)
+        optimizer = sgd(model)
+        while True:
+            model.train()
+            for batch in batches:
+                model(batch).sum().backward()
+                optimizer.step()
+            model.eval()
+            with {manner}:
+                say(trained=len(batch), validated=[len(each) for each in held_out], count=len(held_out))
+        """
+    outcome = script(code, batch_per_gpu=8)
+    assert outcome.figures["batch_per_gpu"] == 8
+    assert said(outcome)[-1] == {"trained": 8, "validated": [6, 6], "count": 2}

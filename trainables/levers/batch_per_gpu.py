@@ -1,8 +1,10 @@
-"""The batch of each DataLoader that the script makes."""
+"""The batch of each DataLoader that the script trains on."""
 
+import weakref
 from typing import Any
 
-from torch.utils.data import BatchSampler
+import torch
+from torch.utils.data import BatchSampler, DataLoader
 
 from scalesweep.trainables.attach.run import Run
 from scalesweep.trainables.attach.sites import Sites
@@ -11,16 +13,35 @@ from scalesweep.trainables.levers import of_loader
 
 
 def apply(run: Run, size: int) -> None:
+    """Every loader starts with the new size, since a script may plan its schedule from the number of batches."""
     if ONE_PROCESS in run.job.modes or run.job.settings["strategy"] == "dp":
         size *= run.job.settings["gpus"]
+    own: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def resize(arguments: dict[str, Any]) -> None:
         if type(sampler := arguments.get("batch_sampler")) is BatchSampler:
-            sampler.batch_size = size
+            own[arguments["self"]], sampler.batch_size = sampler.batch_size, size
         elif sampler is None and arguments.get("batch_size", 1) is not None:
-            arguments["batch_size"] = size
+            own[arguments["self"]], arguments["batch_size"] = arguments.get("batch_size", 1), size
+
+    def choose(loader: Any) -> dict[str, Any]:
+        if loader in own:
+            loader.batch_sampler.batch_size = own[loader] if _validates(run, loader) else size
+            vars(loader)["batch_size"] = loader.batch_size and loader.batch_sampler.batch_size
+        return {}
 
     run.loaders.on_create.append(resize)
+    run.loaders.on_iterate.insert(0, choose)
+
+
+def _validates(run: Run, loader: DataLoader[Any]) -> bool:
+    """Validation keeps the script's own batch, which its code may count on."""
+    if loader.dataset is getattr(run.passes.loader(), "dataset", None) or weakref.ref(loader) in run.passes.trained:
+        return False
+    if not torch.is_grad_enabled():
+        return True
+    trained = run.models.trained()
+    return bool(trained) and not any(model.module.training for model in trained)
 
 
 def observe(run: Run) -> int:
