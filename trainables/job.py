@@ -48,6 +48,7 @@ class Job:
     measure: Measure = Measure()
     kind: str = TIME
     probe: bool = False
+    profile: bool = False  # the probes also find the lines that the time goes to
     give_up_below: float = 0  # samples/s; a trial clearly slower than this ends early
     prune_below: float = 0  # samples/s; a look that replays its batches slower than this is not measured
     modes: tuple[str, ...] = ()
@@ -99,6 +100,7 @@ class Brief:
     rank: int
     mailbox: str  # a folder that the node's supervisor reads
     backups: str | None = None  # where to copy a file before the trial changes it, on a host without overlays
+    sampler: str | None = None  # the path of py-spy
 
     VARIABLE = "SCALESWEEP_TRIAL"
 
@@ -127,6 +129,7 @@ class Report:
     flags: list[str] = field(default_factory=list)
     steps: dict[str, list[Any]] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)  # a verifying trial's, by step
+    profile: dict[str, Any] = field(default_factory=dict)
     window: tuple[float, float] = (0, 0)  # on the node's monotonic clock
     gpus: int = 1  # how many of the trial's GPUs this process drives
     time: float = field(default_factory=time.time)

@@ -32,6 +32,8 @@ FLAGS = {
     "that keeps changing, or leave `compile` out.",
     "cut_short": "The search ended the trial early as clearly slower. Run the full grid for a firm figure.",
     "probes_failed": "The figure stands, but the diagnosis did not finish. Read the trial's log.",
+    "not_sampled": "py-spy could not read the process, so no line's share is known. The trial's log says why. In a "
+    "container, add the capability SYS_PTRACE.",
     "wrapped_in_ddp": "The script is a single process, so each GPU ran a copy, with its model in DDP and its loader "
     "sharded. Make the same change to get this rate.",
     "skipped_batches": "The script gave up some batches, as after running out of memory. They are not counted. "

@@ -35,6 +35,8 @@ FIGURES: Columns = {
     "startup_s": (float, "from the import of torch to the fourth step's end, less four usual steps"),
     "validation_s": (float, "validation pauses, left out of the rate"),
     "checkpoint_s": (float, "checkpoint pauses, left out of the rate"),
+    "validation_ms": (float, "a step's share of validation, if it came twice or at an epoch's end"),
+    "checkpoint_ms": (float, "the same for checkpoints"),
     "peak_memory_gib": (float, "steady peak of the fullest rank: tensors on the card, or resident memory on CPU"),
     "warmup_peak_memory_gib": (float, "the same during warm-up"),
     "card_memory_gib": (float, "the card's capacity"),
@@ -58,6 +60,12 @@ PROBES: Columns = {
     "matmul_tflop_per_s": (float, "the device's measured matmul rate at this precision"),
     "gradient_mib": (float, "size of the gradients"),
     "straggler_rank": (float, "a rank that the others wait for"),
+    "straggler_ms": (float, "for how long, in each step"),
+    "padding_share": (float, "of the model's input, where that is a batch of sequences"),
+    "input_shapes": (float, "how many different ones the sampled steps had"),
+    "collection_share": (float, "of the time, in Python's garbage collector"),
+    "sampled_step_ms": (float, "a step while its lines were sampled"),
+    "profile_s": (float, "what finding the lines added to the trial"),
 }
 ENVIRONMENT: Columns = {
     "card": (str, "the GPU's name, or `cpu`"),
@@ -84,6 +92,7 @@ TRIAL: Columns = {
     "window_steps": (int, "steps measured"),
     "window_margin": (float, "relative half-width of the 95% interval within the trial"),
     "warmup_steps": (int, "steps before the window"),
+    "cause": (str, "the kind and place of the trial's largest finding"),
     "purpose": (str, "what `tune` ran the trial for"),
     "dataset": (str, "in a verifying trial, the class of the training's dataset"),
     "batches_checksum": (str, "in a verifying trial, of the first rank's batches"),
@@ -114,6 +123,34 @@ LOSS: Columns = {
     "loss": (float, "the sum over the step's backward passes, averaged over the ranks"),
 }
 
+_PLACE: Columns = {
+    "point": (str, "joins `summary.parquet`"),
+    "trial": (str, "joins `trials.parquet`, and names the trace"),
+    "rank": (int, "from 0"),
+    "file": (str, "relative to the sweep's folder; null where no line of yours is to blame"),
+    "line": (int, "from 1"),
+    "code": (str, "that line's text"),
+    "call": (str, "the library function that the line was in, or on the card the operator"),
+}
+FINDING: Columns = {
+    **_PLACE,
+    "kind": (str, "one of the kinds above"),
+    "share": (float, "of the step; for validation and checkpoints, of the step with its pauses"),
+    "fix": (str, "what to change"),
+    "gain": (float, "how many times faster the training becomes"),
+    "gain_measured": (bool, "the fix was tried. Otherwise `gain` is a bound: the line costing nothing at all"),
+    "detail": (str, "what else was seen"),
+}
+LINE: Columns = {
+    **_PLACE,
+    "function": (str, "that holds the line"),
+    "place": (str, "`main` or `worker` for the host's time, which on a GPU is time that the card sat idle; or `card`"),
+    "part": (str, "`forward`, `backward`, `optimizer` and `batching` are expected work; the rest can be findings"),
+    "module": (str, "on the card, the module that the kernels belong to"),
+    "ms": (float, "of each step"),
+    "share": (float, "of the step"),
+}
+
 _ARROW = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
@@ -122,6 +159,7 @@ def _fields(columns: Columns) -> list[pa.Field]:
 
 
 STEPS_SCHEMA, LOSSES_SCHEMA = pa.schema(_fields(STEP)), pa.schema(_fields(LOSS))
+FINDINGS_SCHEMA, LINES_SCHEMA = pa.schema(_fields(FINDING)), pa.schema(_fields(LINE))
 
 
 def _param_column(values: Sequence[Any]) -> pa.Array:

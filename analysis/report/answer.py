@@ -17,13 +17,21 @@ from scalesweep.vocabulary.axes import BATCH_AXES
 _CAUSES = {"storage": "waiting for storage", "decoding": "decoding samples", "restarts": "restarting each epoch"}
 
 
-def answer(summary: pd.DataFrame, manifest: Manifest) -> dict[str, str]:
-    """Sentences by heading, in reading order."""
-    points = sound(summary).assign(label=lambda frame: labels(frame, swept(summary)))
+def _ranked(summary: pd.DataFrame, manifest: Manifest) -> pd.DataFrame:
+    points = sound(summary)
+    return points.sort_values("gpu_hours_per_million", kind="stable") if manifest.objective == "cost" else points
+
+
+def best_point(summary: pd.DataFrame, manifest: Manifest) -> str | None:
+    return next(iter(_ranked(summary, manifest)["point"]), None)
+
+
+def answer(summary: pd.DataFrame, manifest: Manifest, causes: dict[str, str] | None = None) -> dict[str, str]:
+    """Sentences by heading, in reading order. `causes` are those of the best point."""
+    points = _ranked(summary, manifest).assign(label=lambda frame: labels(frame, swept(summary)))
     if points.empty:
         return {"No answer": "No point gave a figure to choose by. The reasons are below."}
     by_cost = manifest.objective == "cost"
-    points = points.sort_values("gpu_hours_per_million", kind="stable") if by_cost else points
     best = _plain(points.iloc[0])
     place = "CPU ranks, not GPUs" if best["device"] == "cpu" else best["card"]
     outrun = (summary["status"] == "pruned") & (summary["looks"] > 0)
@@ -35,8 +43,12 @@ def answer(summary: pd.DataFrame, manifest: Manifest) -> dict[str, str]:
     first = points[points["point"] == manifest.first_point]
     if len(first) and len(points) > 1:
         found |= _gain(best, _plain(first.iloc[0]), points, searched)
+    found |= with_pauses(best)
     if best["bottleneck"]:
-        found |= {"Limit": _limit(best), "Next": advice.next_step(best, summary, manifest.scripted)}
+        found["Limit"] = _limit(best)
+    found |= causes or {}
+    if best["bottleneck"] and "Cause 1" not in found:
+        found["Next"] = advice.next_step(best, summary, manifest.scripted)
     if trend := _trend(summary, best["point"]):
         found["Scaling"] = trend
     if manifest.price_per_gpu_hour is not None:
@@ -55,6 +67,16 @@ def _speed(point: Any) -> str:
     tokens = f" ({digits.number(point['tokens_per_s'])} tokens/s)" if point["tokens_per_s"] > 0 else ""
     epoch = f", {digits.number(point['epoch_s'])} s an epoch," if point["epoch_s"] > 0 else ""
     return f"{digits.rate(point)} samples/s{tokens}{epoch}"
+
+
+def with_pauses(point: Any) -> dict[str, str]:
+    shares = {
+        name: point[f"{kind}_share"] for name, kind in (("validation", "validation"), ("checkpoints", "checkpoint"))
+    }
+    if not (taken := [f"{digits.percent(share)} goes to {name}" for name, share in shares.items() if share >= 0.005]):
+        return {}
+    rate = digits.number(point["overall_samples_per_s"])
+    return {"In all": f"You will get {rate} samples/s, since of an epoch {' and '.join(taken)}."}
 
 
 def _certainty(points: pd.DataFrame, by_cost: bool) -> str:

@@ -15,13 +15,14 @@ from matplotlib.rcsetup import cycler
 
 from scalesweep.analysis.diagnosis.flags import sound
 from scalesweep.analysis.diagnosis.split import PARTS
+from scalesweep.analysis.record.profiles import LANES
 from scalesweep.analysis.record.tuning import AS_IT_IS
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.scale.series import scaling
 from scalesweep.analysis.stats.influence import labels, swept
 from scalesweep.vocabulary.axes import BATCH_AXES
 
-_SERIES, _BARS = 6, 12
+_SERIES, _BARS, _SPANS = 6, 12, 600
 # Okabe and Ito's, safe for colour blindness.
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]
 _STYLE = {
@@ -95,6 +96,25 @@ def losses(curves: pd.DataFrame) -> Figure | None:
         axes.plot(curve["step"], curve["loss"], color=colour, linewidth=1, zorder=1 if colour else 2, label=label)
     axes.set(xlabel="step", ylabel="loss")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def timeline(events: pd.DataFrame) -> Figure | None:
+    if events.empty:
+        return None
+    lanes = [lane for lane in LANES if lane in set(events["cat"])]
+    figure = Figure((10, 0.5 + 0.6 * len(lanes)))
+    axes, end = figure.subplots(), (events["ts"] + events["dur"]).max()
+    for at, lane in enumerate(lanes):
+        spans = events[events["cat"] == lane].nlargest(_SPANS, "dur")
+        colours = [_COLOURS[number % len(_COLOURS)] for number in pd.factorize(spans["name"])[0]]
+        axes.broken_barh(spans[["ts", "dur"]].to_numpy() / 1000, (at - 0.4, 0.8), facecolors=colours, alpha=0.6)
+        for name, start, length in spans[["name", "ts", "dur"]].to_numpy():
+            if (letters := int(130 * length / end)) > 8:
+                axes.text((start + length / 2) / 1000, at, _short(name[-letters:]), ha="center", va="center", size=7)
+    axes.set_yticks(range(len(lanes)), lanes)
+    axes.invert_yaxis()
+    axes.set_xlabel("ms")
     return figure
 
 

@@ -10,12 +10,19 @@ from scalesweep.analysis.record.schema import ENVIRONMENT
 from scalesweep.analysis.record.store import Manifest
 from scalesweep.analysis.record.tuning import Recipe
 from scalesweep.analysis.report import charts, digits, recipe, tables
+from scalesweep.analysis.report.findings import Focus
+from scalesweep.analysis.report.findings import table as findings_table
 from scalesweep.analysis.scale.prediction import predict
 from scalesweep.analysis.scale.series import scaling
 
 
 def render(
-    summary: pd.DataFrame, manifest: Manifest, answer: dict[str, str], tuned: tuple[Recipe, pd.DataFrame] | None = None
+    summary: pd.DataFrame,
+    manifest: Manifest,
+    answer: dict[str, str],
+    tuned: tuple[Recipe, pd.DataFrame] | None = None,
+    findings: pd.DataFrame | None = None,
+    focus: Focus | None = None,
 ) -> str:
     """`tuned` is a recipe, and the loss curves behind it."""
     source = files("scalesweep.analysis.report").joinpath("page.html.j2").read_text(encoding="utf-8")
@@ -41,7 +48,10 @@ def render(
             chart.__name__: charts.draw(chart, summary)
             for chart in (charts.breakdown, charts.scaling_curves, charts.batch_curves, charts.frontier)
         }
-        | {"losses": tuned and charts.draw(charts.losses, tuned[1])},
+        | {"losses": tuned and charts.draw(charts.losses, tuned[1])}
+        | {"timeline": focus and charts.draw(charts.timeline, focus.events)},
+        findings=pd.DataFrame() if findings is None else findings_table(findings, summary),
+        focus=focus,
         paste=tuned and recipe.paste(tuned[0]),
         rejected=recipe.rejected(tuned[0]) if tuned else pd.DataFrame(),
         predictions=_predictions(summary),

@@ -10,6 +10,7 @@ from scalesweep.analysis.stats.influence import labels, swept, verdict
 from scalesweep.vocabulary.axes import AXES
 from scalesweep.vocabulary.errors import InputError
 
+_SAMPLING = 0.2  # of a step: over three standard errors of the difference between two shares from 160 samples
 _BLAME = {
     "input": "the loader or its disk",
     "transfer": "the link to the card",
@@ -57,8 +58,40 @@ def compare(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
             "verdict": [verdict(*ends) if ok else "broken" for *ends, ok in zip(low, high, working, strict=True)],
             "changed": changed.where(moved.notna().any(axis=1)),
             "changed_ms": [moved.at[key, part] for key, part in changed.items()],
+            "point_a": left["point"],
+            "point_b": right["point"],
         }
     ).reset_index(drop=True)
+
+
+def slower_lines(compared: pd.DataFrame, a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
+    """The lines that cost B more than they did A, given the content of two lines.parquet.
+
+    A line is known by its file and text, since an edit moves its number. It must have grown by more than sampling can
+    err, and by more than the rest of the step: a slower host is no line's fault. Points that tie have no such lines.
+    """
+
+    def by_line(lines: pd.DataFrame) -> pd.DataFrame:
+        keys = ["point", "file", "code"]
+        ranks = (
+            lines.fillna({"file": "", "code": ""}).groupby([*keys, "rank"]).agg(ms=("ms", "sum"), line=("line", "max"))
+        )
+        return ranks.groupby(keys).max()
+
+    old, new, rows = by_line(a), by_line(b), []
+    for point in compared[compared["verdict"].isin(["slower", "unsure"])].itertuples():
+        if point.point_a not in old.index or point.point_b not in new.index:
+            continue
+        before, after = old.loc[point.point_a, "ms"], new.loc[point.point_b]
+        if before.sum() >= after["ms"].sum():
+            continue
+        for (file, code), ms, line in after.itertuples():
+            was = before.get((file, code), 0.0)
+            drift = max(1, (after["ms"].sum() - ms) / max(before.sum() - was, _SAMPLING * before.sum()))
+            if file and ms - was * drift > _SAMPLING * after["ms"].sum():
+                rows.append((point.settings, file, line, code, was, ms))
+    found = pd.DataFrame(rows, columns=["settings", "file", "line", "code", "ms_a", "ms_b"])
+    return found.sort_values("ms_b", ascending=False)
 
 
 def conclusion(compared: pd.DataFrame) -> str:

@@ -20,6 +20,8 @@ DERIVED: Columns = {
     "repeats": (int, "trials behind the figure"),
     "samples_per_s_low": (float, "95% interval over the repeats, with `_high`; null for one repeat"),
     "samples_per_s_sd": (float, "standard deviation over the repeats"),
+    "overall_samples_per_s": (float, "with validation and checkpoints, where a trial showed how often they come"),
+    "validation_share": (float, "of that time, or of an epoch; likewise `checkpoint_share`"),
     "looks": (int, "brief trials that `search: best` gave the point"),
     "search_samples_per_s": (float, "what `search: best` saw in its brief looks; rough"),
     "speedup": (float, "against the same settings on `baseline_gpus`, with `_low` and `_high`"),
@@ -87,9 +89,9 @@ def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> 
     points["step_ms"] = 1000 / points["steps_per_s"]
     points["flags"] = _flags(trials, points)
     environment = [name for name in ENVIRONMENT if name not in points]
-    points = points.join(best.groupby("key")[environment].first()).join(measured[list(PROBES)].first())
+    points = points.join(best.groupby("key")[environment].first()).join(measured[[*PROBES, "cause"]].first())
     points = points.join(series.own_gains(points))
-    points = _with_costs(_with_diagnosis(points, ok), price_per_gpu_hour)
+    points = _with_costs(_with_pauses(_with_diagnosis(points, ok)), price_per_gpu_hour)
     return points.sort_values("samples_per_s", ascending=False, kind="stable").reset_index(drop=True)
 
 
@@ -122,6 +124,15 @@ def _with_diagnosis(points: pd.DataFrame, ok: pd.DataFrame) -> pd.DataFrame:
         workers_needed=found["workers_needed"],
         tflop_per_s=tflop_per_s,
         matmul_fraction=tflop_per_s / points["matmul_tflop_per_s"],
+    )
+
+
+def _with_pauses(points: pd.DataFrame) -> pd.DataFrame:
+    whole_ms = points["step_ms"] + points[["validation_ms", "checkpoint_ms"]].sum(axis=1, min_count=1)
+    return points.assign(
+        overall_samples_per_s=points["samples_per_s"] * points["step_ms"] / whole_ms,
+        validation_share=points["validation_ms"] / whole_ms,
+        checkpoint_share=points["checkpoint_ms"] / whole_ms,
     )
 
 

@@ -168,25 +168,37 @@ def compare(
         float | None,
         typer.Option(metavar="RATIO", min=0, help="Exit 1 if a point's second/first is surely below this."),
     ] = None,
+    fail_on_lines: Annotated[bool, typer.Option("--fail-on-lines", help="Exit 1 if a line got slower.")] = False,
 ) -> None:
     """Set two sweeps side by side: two cards, hosts, torch versions or commits."""
     from scalesweep.analysis import load
-    from scalesweep.analysis.report import tables
+    from scalesweep.analysis.record import profiles
+    from scalesweep.analysis.record.folder import Folder
+    from scalesweep.analysis.record.store import Store
+    from scalesweep.analysis.report import findings, tables
     from scalesweep.analysis.stats import comparison
 
     first, second = load(a), load(b)
     compared = comparison.compare(first, second)
     failing = compared[:0] if fail_below is None else comparison.failing(compared, fail_below)
+    lines = {folder: profiles.gather(Store.open(Folder(folder)))[1].to_pandas() for folder in (a, b)}
+    for folder in (a, b):
+        if fail_on_lines and lines[folder].empty:
+            raise InputError(f"{folder} holds no lines. Run it into a new folder, with `diagnose: true`.")
+    slower = comparison.slower_lines(compared, lines[a], lines[b])
     terminal.say(redact(f"A: {a}\nB: {b}\n{comparison.conclusion(compared)}\n"))
     terminal.frame(tables.matched(compared), _PLANNED_ROWS)
     terminal.say()
+    if len(slower):
+        terminal.frame(findings.slower(slower), _PLANNED_ROWS)
+        terminal.say()
     if len(differences := comparison.differences(first, second)):
         terminal.frame(differences)
     else:
         terminal.say("The recorded environments are the same.")
     for settings in failing["settings"]:
         terminal.say(f"Below {fail_below}: {settings}", error=True)
-    raise typer.Exit(int(len(failing) > 0))
+    raise typer.Exit(int(len(failing) > 0 or (fail_on_lines and len(slower) > 0)))
 
 
 @app.command()

@@ -59,7 +59,7 @@ def result(found: "Result") -> None:
         _points(found.summary)
     folder = str(found.store.folder)
     files = "recipe.json, losses.parquet" if found.recipe else "summary.parquet"
-    say(f"\nResults: {folder} (report.html, {files}, trials.parquet, steps.parquet)")
+    say(f"\nResults: {folder} (report.html, {files}, findings.parquet, trials.parquet, steps.parquet)")
     if found.tracker and found.tracker.error:
         say(f"MLflow at {found.tracker.uri} is incomplete: {found.tracker.error}", error=True)
         say(f"Nothing is lost. Fill it later with: scalesweep report {shlex.quote(folder)} --mlflow URI", error=True)

@@ -24,6 +24,7 @@ CAUTIONS = {
 LEVERS = (
     *(name for name in FEED_AXES if name != "data"),
     *("precision", "channels_last", "cudnn_benchmark", "fused_optimizer", "cuda_graphs", "compile", "threads"),
+    *("batched_fetch", "gc_freeze", "detect_anomaly", "deterministic"),
     *ALTERING,
 )
 BUDGET_SECONDS = 300

@@ -30,8 +30,23 @@ def remedies(row: Row, first: Row, budget_seconds: float) -> list[Remedy]:
     waiting = row["wait_ms"] / row["step_ms"]
     shares = _UNKNOWN | {"input": waiting} if math.isnan(found["compute"]) else found[list(_UNKNOWN)].fillna(0)
     feed = _feed(row, shares["input"], shares["transfer"], found, budget_seconds) if row["data"] == "loader" else ()
-    ranked = sorted([*feed, *_step(row, shares["host"], shares["compute"])], key=lambda remedy: -remedy.share)
+    step = _step(row, shares["host"], shares["compute"])
+    ranked = sorted([*_faults(row, first, shares["input"]), *feed, *step], key=lambda remedy: -remedy.share)
     return [*ranked, *_altering(row, first)]
+
+
+def _faults(row: Row, first: Row, loading: float) -> Iterator[Remedy]:
+    """These hide what the rest of the step needs, so they go first."""
+    if row["detect_anomaly"]:
+        yield Remedy({"detect_anomaly": False}, 1)
+    if row["threads"] > (cores := max(1, row["cores"] * row["nodes"] // row["gpus"])):
+        yield Remedy({"threads": cores}, 1)
+    if (first["collection_share"] or 0) > _FEED:
+        yield Remedy({"gc_freeze": True}, 1)
+    if row["batched_fetch"] is False and loading > _FEED:
+        yield Remedy({"batched_fetch": True}, loading / 2)
+    if row["deterministic"] and row["device"] == "cuda":
+        yield Remedy({"deterministic": False}, _HOST)
 
 
 def _feed(row: Row, loading: float, moving: float, found: Any, budget_seconds: float) -> Iterator[Remedy]:

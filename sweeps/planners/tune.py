@@ -245,6 +245,10 @@ def _describe(recipe: Recipe, stages: list[_Stage], pairs: list[tuple[Row, Row]]
     allowed = [freedom.ALTERING[name] for name in recipe.settings if name in freedom.ALTERING]
     allowed += ["order"] * any(stage.verdict.reordered for stage in stages)
     recipe.cautions += [freedom.CAUTIONS[name] for name in allowed]
+    if recipe.settings.get("deterministic") is False:
+        recipe.cautions.append(
+            "Two runs from one seed will no longer give the same bits. To keep that, forbid deterministic."
+        )
     verified = stages[-1].verdict.row
     assert verified
     edits = [edit | {"axis": axis} for axis, edit in json.loads(verified["edits"]) if axis in recipe.settings]

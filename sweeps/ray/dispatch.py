@@ -100,6 +100,7 @@ class Dispatcher:
             swept=self._swept,
             measure=replace(measure, timeout_seconds=min(measure.timeout_seconds, task.timeout_s)),
             probe=task.probe,
+            profile=task.probe and not task.role,
             kind=TIME if task.measure else task.role or TIME,
             seed=task.repeat,
             steps=task.steps,

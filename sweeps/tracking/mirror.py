@@ -21,6 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.profiles import FINDINGS, LINES
 from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, Row, setting_names, text
 from scalesweep.analysis.record.store import REPORT, STEPS, SUMMARY, TRIALS, Store, read_part
 from scalesweep.analysis.record.tuning import LOSSES, RECIPE
@@ -28,6 +29,7 @@ from scalesweep.vocabulary.axes import label
 from scalesweep.vocabulary.errors import redact
 
 _STATUS = {"ok": "FINISHED", "skipped": "KILLED", "pruned": "KILLED"}  # and every other is FAILED
+_FILES = (TRIALS, SUMMARY, STEPS, REPORT, RECIPE, LOSSES, FINDINGS, LINES)
 _CURVE_POINTS = 100
 _RETRY_SECONDS = 10
 
@@ -81,7 +83,7 @@ class Mirror:
         if not run:
             tags = {
                 key: text(row[key])[:4000]
-                for key in ("status", "error", "flags", "point", *ENVIRONMENT)
+                for key in ("status", "error", "flags", "point", "cause", *ENVIRONMENT)
                 if row.get(key)
             }
             tags |= {"scalesweep.trial": row["trial"], "scalesweep.attempt": attempt, "mlflow.parentRunId": self.parent}
@@ -115,7 +117,7 @@ class Mirror:
         for name, row in left.items():
             _reply(trial=name, run=self.trial(row, None))
 
-    def conclude(self, status: str, answer: dict[str, str], metrics: dict[str, float]) -> None:
+    def conclude(self, status: str, answer: dict[str, str], metrics: dict[str, float], traces: list[str]) -> None:
         from mlflow.entities import Metric, RunTag
 
         now = int(1000 * time.time())
@@ -128,9 +130,9 @@ class Mirror:
         )
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                for name in filter(self._store.folder.has, (TRIALS, SUMMARY, STEPS, REPORT, RECIPE, LOSSES)):
-                    Path(scratch, name).write_bytes(self._store.folder.read(name))
-                    self._client.log_artifact(self.parent, str(Path(scratch, name)))
+                for name in filter(self._store.folder.has, (*_FILES, *traces)):
+                    (copy := Path(scratch, Path(name).name)).write_bytes(self._store.folder.read(name))
+                    self._client.log_artifact(self.parent, str(copy), name.rpartition("/")[0] or None)
                     _reply(uploaded=name)
         finally:
             self.end(status)

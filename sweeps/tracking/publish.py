@@ -6,11 +6,13 @@ import pandas as pd
 import pyarrow as pa
 
 from scalesweep.analysis.diagnosis.flags import sound
+from scalesweep.analysis.record import profiles
 from scalesweep.analysis.record.store import REPORT, SUMMARY, Store
 from scalesweep.analysis.record.tuning import RECIPE, Recipe, losses
 from scalesweep.analysis.report import page
 from scalesweep.analysis.report import recipe as recipes
-from scalesweep.analysis.report.answer import answer
+from scalesweep.analysis.report.answer import answer, best_point
+from scalesweep.analysis.report.findings import Focus
 from scalesweep.analysis.stats.summary import summarize
 from scalesweep.sweeps.tracking.record import writing
 from scalesweep.sweeps.tracking.tracker import Tracker
@@ -31,12 +33,18 @@ def publish(store: Store, tracker: Tracker | None, asked: set[str] | None = None
     trials = store.trials()
     summary = summarize(trials, store.manifest.price_per_gpu_hour)
     recipe = Recipe.load(store.folder) if store.manifest.tuned and store.folder.has(RECIPE) else None
+    tables = dict(zip((profiles.FINDINGS, profiles.LINES), profiles.gather(store), strict=True))
+    findings, lines = (table.to_pandas() for table in tables.values())
+    point = recipe.point if recipe else best_point(summary, store.manifest)
+    focus = Focus.of(point, store, findings, lines)
+    causes = focus.sentences() if focus else {}
+    sentences = recipes.answer(recipe, summary, store, causes) if recipe else answer(summary, store.manifest, causes)
+    tuned = (recipe, losses(store.folder)) if recipe else None
     with writing(store.folder):
         store.merge()
-        store.write(SUMMARY, pa.Table.from_pandas(summary, preserve_index=False))
-        sentences = recipes.answer(recipe, summary, store) if recipe else answer(summary, store.manifest)
-        tuned = (recipe, losses(store.folder)) if recipe else None
-        store.folder.write(REPORT, page.render(summary, store.manifest, sentences, tuned).encode())
+        for name, table in (tables | {SUMMARY: pa.Table.from_pandas(summary, preserve_index=False)}).items():
+            store.write(name, table)
+        store.folder.write(REPORT, page.render(summary, store.manifest, sentences, tuned, findings, focus).encode())
     statuses = set(trials["status"] if asked is None else trials.loc[trials["point"].isin(asked), "status"])
     failed = bool(statuses & {"failed", "timeout"}) or not statuses & {"ok", "oom"}
     metrics = {"best_samples_per_s": float(sound(summary)["samples_per_s"].max())}
@@ -50,5 +58,5 @@ def publish(store: Store, tracker: Tracker | None, asked: set[str] | None = None
         with writing(store.folder):
             store.write_trials()
         status = "KILLED" if not complete else "FAILED" if failed else "FINISHED"
-        tracker.conclude(status, sentences, metrics)
+        tracker.conclude(status, sentences, metrics, [focus.trace] if focus else [])
     return Result(store, summary, sentences, tracker, failed, recipe)

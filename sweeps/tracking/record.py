@@ -2,16 +2,18 @@
 
 import contextlib
 import importlib.metadata
+import json
 import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 
 from scalesweep.analysis.diagnosis.flags import FIT, FLAGS, SLOWER, VERIFY, has
-from scalesweep.analysis.record import tuning
+from scalesweep.analysis.record import profiles, tuning
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, STEPS_SCHEMA, THREADS_SET, TRIAL, Row
 from scalesweep.analysis.record.store import SUMMARY, TRIALS, Manifest, Store
@@ -135,6 +137,10 @@ class Record:
         if earlier and not placement and all(earlier[key] == row[key] for key in ("status", "error")):
             return earlier
         with writing(store.folder):
+            if outcome.profiles:
+                trace = profiles.examine(row, outcome.profiles, pd.DataFrame(outcome.steps[0]))
+                row["cause"] = profiles.headline(trace)
+                store.folder.write(profiles.trace_name(task.name), json.dumps(trace).encode())
             if outcome.losses:
                 tuning.add_losses(store, row, task.changes, outcome.losses)
             if placement:

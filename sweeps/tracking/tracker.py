@@ -83,9 +83,10 @@ class Tracker:
     def flush(self) -> None:
         self._ask({"do": "flush"})
 
-    def conclude(self, status: str, answer: dict[str, str], metrics: dict[str, float]) -> None:
+    def conclude(self, status: str, answer: dict[str, str], metrics: dict[str, float], traces: list[str]) -> None:
         if not self.error:
-            self._ask({"do": "conclude", "with": {"status": status, "answer": answer, "metrics": metrics}})
+            content = {"status": status, "answer": answer, "metrics": metrics, "traces": traces}
+            self._ask({"do": "conclude", "with": content})
 
     def _ask(self, request: dict[str, Any]) -> None:
         self._requests.put(request)

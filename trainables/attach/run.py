@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from scalesweep.trainables import levers, probes
-from scalesweep.trainables.attach import pauses, reporting
+from scalesweep.trainables.attach import origins, pauses, reporting
 from scalesweep.trainables.attach.cruise import Cruise
 from scalesweep.trainables.attach.ledger import Ledger
 from scalesweep.trainables.attach.loaders import Loaders
@@ -21,7 +21,7 @@ from scalesweep.trainables.attach.peers import Peers
 from scalesweep.trainables.attach.steps import Steps
 from scalesweep.trainables.attach.trail import READY, SAVED, Trail
 from scalesweep.trainables.job import FIND_UNUSED, VERIFY, Brief, Invalid, Report, TrialError
-from scalesweep.trainables.probes import losses
+from scalesweep.trainables.probes import lines, losses
 from scalesweep.trainables.timing.clock import Clock
 from scalesweep.trainables.timing.messages import Hello, address
 from scalesweep.trainables.timing.recorder import Next, Recorder
@@ -52,6 +52,9 @@ class Run:
         self._saved = False
         self._born = time.monotonic()
         self._started = 0, 0.0  # an early step, and the time from the import of torch to its end
+        self.origins = origins.watch(self) if self.job.profile or self.job.kind == VERIFY else {}
+        if self.job.profile:
+            lines.prepare()
         self.steps.watch_optimizers()
         levers.apply(self)
         if self.job.kind == VERIFY:

@@ -6,59 +6,29 @@ import ast
 import linecache
 import re
 import sys
-import sysconfig
-from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from scalesweep.trainables.attach import origins
 from scalesweep.trainables.attach.models import Model
+from scalesweep.trainables.attach.origins import Site
 from scalesweep.trainables.attach.patching import Function, around
 from scalesweep.trainables.job import Edit
 
 if TYPE_CHECKING:
     from scalesweep.trainables.attach.run import Run
 
-_OURS = str(Path(__file__).parents[1])
-_INSTALLED = re.compile(r"/(?:site|dist)-packages/(\w+)")
 _SITE = "_scalesweep_site"
 
 
-@dataclass(frozen=True)
-class Site:
-    file: str
-    line: int
-    library: str | None = None  # that made the call, on behalf of this line
-
-    def statements(self) -> list[ast.stmt]:
-        """Those that hold the line, from the innermost out to its function."""
-        tree = ast.parse("".join(linecache.getlines(self.file)))
-        holding = [each for each in ast.walk(tree) if isinstance(each, ast.stmt)]
-        holding = [each for each in reversed(holding) if each.lineno <= self.line <= (each.end_lineno or 0)]
-        return holding[: next((at for at, each in enumerate(holding) if isinstance(each, ast.FunctionDef)), None)]
-
-
-def _stack() -> tuple[list[FrameType], str | None]:
-    """The user's frames from the innermost out, and the library that the innermost is waiting for."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe()
-    library = None
-    while frame:
-        file = frame.f_code.co_filename
-        if installed := _INSTALLED.search(file):
-            if not frames and installed[1] not in ("torch", "scalesweep"):
-                library = installed[1]
-        elif not file.startswith((_OURS, sysconfig.get_path("stdlib"), "<")):
-            frames.append(frame)
-        frame = frame.f_back
-    return frames, library
-
-
-def _here() -> Site | None:
-    frames, library = _stack()
-    return Site(frames[0].f_code.co_filename, frames[0].f_lineno, library) if frames else None
+def _statements(site: Site) -> list[ast.stmt]:
+    """Those that hold the line, from the innermost out to its function."""
+    tree = ast.parse("".join(linecache.getlines(site.file)))
+    holding = [each for each in ast.walk(tree) if isinstance(each, ast.stmt)]
+    holding = [each for each in reversed(holding) if each.lineno <= site.line <= (each.end_lineno or 0)]
+    return holding[: next((at for at, each in enumerate(holding) if isinstance(each, ast.FunctionDef)), None)]
 
 
 def _names(frame: FrameType, module: torch.nn.Module) -> list[str]:
@@ -88,21 +58,20 @@ class Sites:
         self._backward: Site | None = None
         self._loader: Site | None = None
         run.models.on_new.append(self._find)
-        run.loaders.on_create.append(lambda arguments: vars(arguments["self"]).update({_SITE: _here()}))
         run.steps.on_first_backward.append(self._note_training)
 
         @around(torch.optim.Optimizer, "__init__")
         def construct(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
-            vars(optimizer)[_SITE] = _here()
+            vars(optimizer)[_SITE] = origins.here()
 
     def _note_training(self) -> None:
-        self._backward, self._loader = _here(), getattr(self._run.passes.loader(), _SITE, None)
+        self._backward, self._loader = origins.here(), origins.of_loader(self._run)
 
     def _find(self, model: Model) -> None:
         """The outermost place at which the model has a name, and there the start of the training loop."""
-        for frame in reversed(_stack()[0]):
-            holding = Site(frame.f_code.co_filename, frame.f_lineno).statements()
+        for frame in reversed(origins.stack()[0]):
+            holding = _statements(Site(frame.f_code.co_filename, frame.f_lineno))
             if holding and (name := min(_names(frame, model.module), key=len, default="")):
                 loops = [each for each in holding if isinstance(each, ast.For | ast.While)]
                 start = [holding[0], *(loop for loop in loops if not _assigns(loop, re.split(r"\W", name)[0]))][-1]
@@ -112,9 +81,7 @@ class Sites:
     def _edit(self, site: Site | None, how: str, code: str) -> list[Edit]:
         if site is None:
             return []
-        path, folder = Path(site.file).absolute(), self._run.job.folder
-        file = path.relative_to(folder) if path.is_relative_to(folder) else path
-        return [Edit(str(file), site.line, how, code, site.library)]
+        return [Edit(origins.shown(site.file, self._run.job.folder), site.line, how, code, site.library)]
 
     def models(self) -> list[tuple[Model, str]]:
         """Those that are trained, with their names."""
@@ -139,7 +106,7 @@ class Sites:
     def after_loader(self, code: str) -> list[Edit]:
         """`code` calls it LOADER."""
         site = self._loader
-        statement = next(iter(site.statements()), None) if site and not site.library else None
+        statement = next(iter(_statements(site)), None) if site and not site.library else None
         if site and isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name | ast.Attribute):
             end = Site(site.file, statement.end_lineno or site.line)
             return self._edit(end, "after", code.replace("LOADER", ast.unparse(statement.targets[0])))

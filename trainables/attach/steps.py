@@ -38,7 +38,8 @@ class Steps:
         self.scaled_steps = self.calls = 0
         self.cruised: list[float] = []  # the ends of steps that are in none of the counts yet
         self.may_have_missed = False  # a backward pass of the step in progress
-        self._passes, self._ledger, self._on_step = passes, ledger, on_step
+        self.on_step = on_step
+        self._passes, self._ledger = passes, ledger
         self._lead: Any = None
         self._inside = False
         self._other_steps = self._next_loss = 0
@@ -151,7 +152,7 @@ class Steps:
 
     def _end(self, skipped: bool) -> None:
         self.last_backwards, self.backwards, self.may_have_missed = self.backwards, 0, False
-        self._on_step(skipped)
+        self.on_step(skipped)
 
     def _is_counted(self, optimizer: Any) -> bool:
         self.stepped.add(optimizer)

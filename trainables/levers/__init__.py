@@ -5,7 +5,9 @@
 - `observe(run)`, called after the timed window. It returns the value in effect, or None where there is nothing for
   the axis to act on;
 - `accepts(run)`, called if that is not the point's value. It returns whether the difference is harmless;
-- `paste(run, sites, value)`, called in a verifying trial. It returns the same change as edits in plain PyTorch.
+- `paste(run, sites, value)`, called in a verifying trial. It returns the same change as edits in plain PyTorch;
+- `suspect(run, figures)`, called when the lines are profiled. It returns whether the axis may be costing time. The
+  context manager `relieved(run)` then lifts that cost for a few steps.
 
 They are called in the order of the axes' declarations.
 """
@@ -64,6 +66,12 @@ def paste(run: Run, sites: Sites) -> Iterator[tuple[str, Edit]]:
     for axis, write in sorted(_functions("paste"), key=lambda pair: pair[0] == "precision"):
         if (value := run.job.asked(axis)) is not None and axis not in run.job.passed:
             yield from ((axis, edit) for edit in write(run, sites, value))
+
+
+def suspects(run: Run, figures: dict[str, Any]) -> list[tuple[str, bool, Any]]:
+    """Each axis that can be tried in a running training, whether it is worth it, and its `relieved`."""
+    relieved = dict(_functions("relieved"))
+    return [(axis, suspect(run, figures), relieved[axis]) for axis, suspect in _functions("suspect")]
 
 
 def of_loader(run: Run, axis: str) -> Any:

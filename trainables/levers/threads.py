@@ -1,9 +1,13 @@
 """torch's threads. The rank starts with the count in its environment; the training may not change it."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
+from scalesweep.trainables import limits
 from scalesweep.trainables.attach.patching import Function, around
 from scalesweep.trainables.attach.run import Run
 from scalesweep.trainables.attach.sites import Sites
@@ -22,6 +26,22 @@ def apply(run: Run, count: int) -> None:
 
 def observe(run: Run) -> int:
     return torch.get_num_threads()
+
+
+def _own_cores() -> int:
+    return max(1, limits.cores() // limits.local_ranks())
+
+
+def suspect(run: Run, figures: dict[str, Any]) -> bool:
+    return observe(run) > _own_cores()
+
+
+@contextlib.contextmanager
+def relieved(run: Run) -> Iterator[None]:
+    before = observe(run)
+    torch._C.set_num_threads(_own_cores())
+    yield
+    torch._C.set_num_threads(before)
 
 
 def paste(run: Run, sites: Sites, count: int) -> list[Edit]:

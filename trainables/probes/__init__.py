@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from scalesweep.trainables.attach import reporting
 from scalesweep.trainables.job import LOOK, Report
-from scalesweep.trainables.probes import costs, isolation, kernels
+from scalesweep.trainables.probes import costs, isolation, kernels, lines
 from scalesweep.trainables.probes.replay import Replay, Stopwatch
 
 if TYPE_CHECKING:
@@ -38,6 +38,10 @@ def _findings(run: Run, report: Report) -> Iterator[dict[str, float | None] | No
             if group.get("lr") is not None:
                 group["lr"] = group["lr"] * 0
 
+    if run.job.profile:
+        report.profile = yield from lines.profile(run, report)
+        report.flags += run.flags
+        yield {}
     if not run.ledger.by_inputs:
         run.loaders.replay = replay = Replay()
         yield None  # in which it takes its batches

@@ -31,16 +31,24 @@ def on_card(run: Run, step_s: float, most: int) -> Generator[None, None, float |
     spans = sorted(
         (event.start_ns(), event.start_ns() + event.duration_ns())
         for event in profiled.profiler.kineto_results.events()
-        if event.device_type() == torch.autograd.DeviceType.CUDA
-        and event.device_index() == run.clock.device.index
-        and not getattr(event, "is_user_annotation", bool)()
-        and not event.name().startswith(("Memcpy HtoD", "Memcpy DtoH", "nccl"))
+        if is_compute(event, run.clock.device)
     )
     busy = reached = 0
     for begin, end in spans:  # kernels on different streams overlap
         busy += max(0, end - max(begin, reached))
         reached = max(reached, end)
     return busy / 1e6 / steps if spans and not run.passes.pauses else None
+
+
+def is_on_card(event: Any) -> bool:
+    is_annotation = getattr(event, "is_user_annotation", bool)()
+    return event.device_type() == torch.autograd.DeviceType.CUDA and not is_annotation
+
+
+def is_compute(event: Any, device: torch.device) -> bool:
+    if not is_on_card(event) or event.device_index() != device.index:
+        return False
+    return not event.name().startswith(("Memcpy HtoD", "Memcpy DtoH", "nccl"))
 
 
 def _pass(steps: int) -> Generator[None, None, None]:

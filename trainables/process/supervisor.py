@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -23,6 +24,7 @@ from scalesweep.trainables.process.traces import Traces
 from scalesweep.trainables.timing.service import Meters
 
 _LOW_MEMORY = 0.07  # Ray starts killing its own workers at 0.05
+_SAMPLER = shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
 
 
 class Supervisor:
@@ -38,7 +40,7 @@ class Supervisor:
         self._faults: list[Report] = []
         self.meters = Meters(self._mailbox, job.measure)
         self._shield = Shield(job, self._mailbox) if job.command and not job.side_effects else None
-        brief = Brief(job, seat, 0, str(self._mailbox), self._shield.backups if self._shield else None)
+        brief = Brief(job, seat, 0, str(self._mailbox), self._shield.backups if self._shield else None, _SAMPLER)
         self._ranks, self._outputs = launch(brief, self._shield)
         self._first_rank = min(self._ranks.values())
 

@@ -40,6 +40,7 @@ class Outcome:
     too_large: bool = False  # a smaller batch might have worked
     inputs: Inputs = field(default_factory=Inputs)
     losses: list[float] = field(default_factory=list)  # a verifying trial's, by step: the mean of its ranks'
+    profiles: dict[int, dict[str, Any]] = field(default_factory=dict)  # by rank
 
 
 def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
@@ -94,7 +95,8 @@ def _combine(job: Job, results: list[NodeResult]) -> Outcome:
     if not all(report.final or report.diagnosed for report in measured):
         flags.append("probes_failed")
     steps = {report.rank: report.steps for report in measured}
-    return Outcome("ok", None, figures, list(dict.fromkeys(flags)), steps, log)
+    profiles = {report.rank: report.profile for report in measured if report.profile}
+    return Outcome("ok", None, figures, list(dict.fromkeys(flags)), steps, log, profiles=profiles)
 
 
 def _known(figures: dict[str, Any]) -> dict[str, Any]:
@@ -137,17 +139,22 @@ def _slowest(reports: list[Report]) -> dict[str, Any]:
         return found
     slowest = max(reports, key=lambda report: report.figures["replay_alone_ms"]).figures
     found |= {name: slowest.get(name) for name in ("replay_alone_ms", "kernel_ms")}
-    if len(reports) > 1:  # one brief replay may be slow by chance, so two must agree
-        first, second = (_straggler(reports, replay) for replay in ("replay_alone_ms", "replay_again_ms"))
-        found |= {"straggler_rank": first} if first is not None and first == second else {}
+    if len(reports) > 1:
+        found |= _straggler(reports)
     return found
 
 
-def _straggler(reports: list[Report], replay: str) -> int | None:
-    own = {report.rank: report.figures[replay] + report.figures["wait_ms"] for report in reports}
-    last = max(own, key=lambda rank: own[rank])
-    lag = own.pop(last) - statistics.median(own.values())
-    return last if lag > 0.2 * reports[0].figures["step_ms"] else None
+def _straggler(reports: list[Report]) -> dict[str, float]:
+    """One brief replay may be slow by chance, so two must agree."""
+    lags = []
+    for replay in ("replay_alone_ms", "replay_again_ms"):
+        own = {report.rank: report.figures[replay] + report.figures["wait_ms"] for report in reports}
+        last = max(own, key=lambda rank: own[rank])
+        lags.append((own.pop(last) - statistics.median(own.values()), last))
+    (lag, rank), (_, again) = sorted(lags)
+    if rank != again or lag < 0.2 * reports[0].figures["step_ms"]:
+        return {}
+    return {"straggler_rank": rank, "straggler_ms": lag}
 
 
 def _warnings(job: Job, figures: dict[str, Any], local_ranks: int) -> list[str]:

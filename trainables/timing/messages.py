@@ -42,7 +42,7 @@ class Update:
 
     told: bytes = b""  # doubles, TOLD for each step
     spans: list[tuple[int, float]] = field(default_factory=list)  # up to which step the device took how many seconds
-    pauses: list[tuple[str, float]] = field(default_factory=list)  # left out of those
+    pauses: list[tuple[str, int, float]] = field(default_factory=list)  # left out of those: kind, step and seconds
     card_memory: tuple[int, int] | None = None
     rhythm: Rhythm = Rhythm()
     floor: int = 0  # no step before this one may count

@@ -16,6 +16,7 @@ from scalesweep.trainables.timing.window import (
     has_backlog,
     has_short_epochs,
     is_starved,
+    pause_share,
     refilled,
     restart_share,
     warm_up,
@@ -30,7 +31,7 @@ class Meter:
         self._memory = MemoryLog(hello.pid)
         self._told = np.zeros((0, len(TOLD)))
         self._seconds = np.zeros(0)  # of the steps that the device has finished
-        self._paused: defaultdict[str, float] = defaultdict(float)
+        self._paused: defaultdict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))  # by kind and step
         self._update = Update()
         self._result: tuple[Steps, int, Window] | None = None
         self._flags: list[str] = []
@@ -66,8 +67,8 @@ class Meter:
             pieces.append(max(seconds, 1e-9) * on_host[known:end] / on_host[known:end].sum())
             known = end
         self._seconds = np.concatenate(pieces)
-        for kind, seconds in update.pauses:
-            self._paused[kind] += seconds
+        for kind, step, seconds in update.pauses:
+            self._paused[kind][step] += seconds
         wait, samples, first, skipped = (self._column(name)[:known] for name in ("wait", "samples", "first", "skipped"))
         return Steps(self._seconds, wait, samples, first > 0, skipped > 0)
 
@@ -135,8 +136,11 @@ class Meter:
             "window_margin": window.margin if math.isfinite(window.margin) else None,
             "warmup_steps": begin,
             "warmup_s": float(steps.seconds[:begin].sum()),
-            **{f"{kind}_s": seconds for kind, seconds in self._paused.items()},
         }
+        for kind, pauses in self._paused.items():
+            figures[f"{kind}_s"] = sum(pauses.values())
+            if (owed_s := pause_share(pauses, steps, epoch)) is not None:
+                figures[f"{kind}_ms"] = 1000 * owed_s
         flags = self._flags + (["skipped_steps"] if steps.skipped[index].mean() > 0.1 else [])
         columns = {
             "step": np.arange(count),

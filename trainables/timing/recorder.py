@@ -114,8 +114,8 @@ class Recorder:
         self._checked_mark = self._unread[-1][1]
         while self._unread and clock.reached(self._unread[0][1]):
             count, mark, within = self._unread.popleft()
-            paused = [(pause.kind, clock.between(pause.begin, pause.end)) for pause in within]
-            spans.append((count, self._earlier_s + clock.between(self._read_to, mark) - sum(s for _, s in paused)))
+            paused = [(pause.kind, count - 1, clock.between(pause.begin, pause.end)) for pause in within]
+            spans.append((count, self._earlier_s + clock.between(self._read_to, mark) - sum(s for *_, s in paused)))
             pauses += paused
             clock.recycle(self._read_to)
             self._read_to, self._earlier_s = mark, 0

@@ -152,6 +152,16 @@ def restart_share(steps: Steps, inner: np.ndarray, rhythm: Rhythm) -> float:
     return max(0.0, float(delay) - last_round * idle) / rhythm.epoch
 
 
+def pause_share(pauses: dict[int, float], steps: Steps, epoch: float | None) -> float | None:
+    """What each step owes for pauses of one kind, given their seconds by step. None if their period is not known."""
+    first, *later = sorted(pauses)
+    if not later:
+        return pauses[first] / epoch if steps.first[first] and first and epoch and epoch != math.inf else None
+    # The last may have been the last for good.
+    period = max((later[-1] - first) / len(later), (len(steps.seconds) - first) / len(pauses))
+    return sum(pauses[step] for step in later) / len(later) / period
+
+
 def _margin(steps: Steps, index: np.ndarray, edges: np.ndarray) -> float:
     """By batch means, since neighbouring steps are correlated. Blocks are cut only at `edges`."""
     blocks = min(len(edges) - 1, max(_T))

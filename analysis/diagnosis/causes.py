@@ -1,0 +1,188 @@
+"""The causes of a slow step: any line that costs much and is no expected work, with a few rules for known kinds."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from scalesweep.vocabulary.parts import EXPECTED, Part
+
+FIXES = {
+    "line": "Do this less often, do it once before the loop, or write it as a few tensor operations.",
+    "loading": "Do this work once, ahead of the training, or add loader workers.",
+    "reads": "Keep the values in a tensor on the device, and read them once in many steps.",
+    "transfer": "Pin the batches and pass non_blocking=True, send fewer bytes, or keep the data on the card.",
+    "loop": "Replace the Python loop with one operation on the whole batch.",
+    "exchange": "Exchange less often, or join the tensors and exchange them in one call.",
+    "recompile": "Give the compiled code the same Python values and shapes at each step. TORCH_LOGS=recompiles names "
+    "what changes.",
+    "collection": "Call gc.freeze() before the loop, collect rarely, and keep long-lived data in arrays, not lists.",
+    "anomaly": "Turn anomaly detection off.",
+    "deterministic": "Turn deterministic algorithms off, unless you need the same bits in each run.",
+    "threads": "Use no more threads than each process has cores.",
+    "shapes": "Turn cudnn.benchmark off, or give the model inputs of only a few shapes.",
+    "rows": "Index the tensors with a whole batch of indices: batch_size=None, with a BatchSampler as the sampler.",
+    "restarts": "Pass persistent_workers=True, so that the workers do not start again in each epoch.",
+    "padding": "Pad each batch only to its longest sequence, and batch sequences of like length.",
+    "checkpoint": "Save less often.",
+    "validation": "Validate less often, or on fewer samples.",
+    "pauses": "Look for what the script does only now and then. steps.parquet shows in which steps.",
+    "slowing": "Look for a list, a graph or a file that grows with each step.",
+    "straggler": "Check this rank's card, cores and share of the data.",
+}
+_OF_LEVER = {
+    "detect_anomaly": "anomaly",
+    "gc_freeze": "collection",
+    "batched_fetch": "rows",
+    "cudnn_benchmark": "shapes",
+}
+_OF_PART = {Part.COMPILING: "recompile", Part.OTHER: "line"}
+_OF_CODE = {"reads": r"\.(item|cpu|tolist|numpy)\(", "transfer": r"\.(to|cuda)\("}
+_MOSTLY, _MUCH, _LEAST_SHARE = 0.5, 0.2, 0.1
+_ENOUGH = (
+    (_MOSTLY, 0),
+    (_MUCH, 1),
+    (_LEAST_SHARE, 10),
+)  # a share and its milliseconds; a short step is all small change
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    share: float
+    rank: int
+    file: str | None = None
+    line: int | None = None
+    call: str | None = None
+    gain: float | None = None
+    gain_measured: bool = False
+    detail: str | None = None
+
+
+def find(
+    lines: Mapping[int, pd.DataFrame], profiles: Mapping[int, Any], trial: Mapping[str, Any], steps: pd.DataFrame
+) -> list[Cause]:
+    """Largest first. The first two are by rank, and `steps` are the first rank's."""
+    straggler, found = trial.get("straggler_rank"), list[Cause]()
+    for rank, profile in profiles.items():
+        own = [*_by_rule(rank, lines[rank], profile, trial), *_by_line(rank, lines[rank], profile, trial)]
+        if straggler not in (None, rank):  # this rank only waits there
+            own = [cause for cause in own if cause.kind != "exchange"]
+        found += own
+    found = _merged([cause for cause in found if _matters(cause, trial)])
+    if straggler is not None:
+        share = min(1, trial["straggler_ms"] / trial["step_ms"])
+        found = _explained(Cause("straggler", share, int(straggler), detail="This rank holds up the others."), found)
+    for pattern in _patterns(steps, trial):
+        found = _explained(pattern, found)
+    found = [replace(cause, gain=cause.gain or _bound(cause.share)) for cause in found]
+    return sorted(found, key=lambda cause: -cause.share)
+
+
+def _bound(share: float) -> float | None:
+    """Samples cannot tell a share of 95% from one of 99%, whose bounds are five times apart."""
+    return 1 / (1 - share) if share < 0.9 else None
+
+
+def _matters(cause: Cause, trial: Mapping[str, Any]) -> bool:
+    whole_ms = trial["step_ms"] + (trial.get("validation_ms") or 0) + (trial.get("checkpoint_ms") or 0)
+    if cause.share < (_MUCH if cause.gain_measured else _LEAST_SHARE):  # a few steps' time errs more than samples do
+        return False
+    return bool(cause.share >= _MOSTLY or cause.share**2 * whole_ms >= _LEAST_WEIGHT)
+
+
+def _merged(causes: list[Cause]) -> list[Cause]:
+    """One for each line: a measured one before a bound, and then the largest."""
+    kept: dict[Any, Cause] = {}
+    for cause in sorted(causes, key=lambda cause: (not cause.gain_measured, -cause.share)):
+        kept.setdefault((cause.file, cause.line) if cause.file else cause.kind, cause)
+    return sorted(kept.values(), key=lambda cause: -cause.share)
+
+
+def _explained(pattern: Cause, causes: list[Cause]) -> list[Cause]:
+    """A pattern in the steps is a detail of the cause that can account for it, and else a cause itself."""
+    for at, cause in enumerate(causes):
+        if cause.share > pattern.share / 2 and (pattern.kind != "straggler" or cause.rank == pattern.rank):
+            detail = " ".join(filter(None, [cause.detail, pattern.detail]))
+            return [*causes[:at], replace(cause, detail=detail), *causes[at + 1 :]]
+    return [*causes, pattern]
+
+
+def _by_line(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, Any]) -> Iterator[Cause]:
+    """A function whose lines are costly only together is blamed at the largest of them."""
+    rows = lines[~lines["part"].isin(EXPECTED)].dropna(subset="file")
+    totals = rows.groupby(["file", "line"])[["share", "most_ms"]].transform("sum")
+    rows = rows.assign(share=totals["share"], most_ms=totals["most_ms"]).drop_duplicates(["file", "line"])
+    for (_, function), group in rows.fillna({"function": ""}).groupby(["file", "function"]):
+        small = group[group["share"] < _MUCH]
+        for row in group[group["share"] >= _LEAST_SHARE].itertuples():
+            yield _of_line(rank, row, row.share, row.most_ms / trial["step_ms"], profile)
+        if small["share"].sum() >= 2 * _MUCH:
+            most = small["most_ms"].sum() / trial["step_ms"]
+            cause = _of_line(rank, next(small.nlargest(1, "share").itertuples()), small["share"].sum(), most, profile)
+            yield replace(cause, detail=f"With {len(small) - 1} smaller lines of {function or 'the same file'}.")
+
+
+def _of_line(rank: int, row: Any, share: float, most: float, profile: Any) -> Cause:
+    kind, code = _OF_PART.get(row.part, Part(row.part).value), code_of(profile, row.file, row.line) or ""
+    if kind == "line":
+        kind = next((name for name, pattern in _OF_CODE.items() if re.search(pattern, code)), kind)
+    detail = {"worker": "In the loader's workers.", "card": "Mostly in its own kernels."}.get(row.place)
+    call = None if pd.isna(row.call) else row.call
+    return Cause(kind, share, rank, row.file, int(row.line), call, _bound(max(share, most)), detail=detail)
+
+
+def code_of(profile: Any, file: Any, line: Any) -> str | None:
+    return None if pd.isna(line) else profile["source"].get(file, {}).get(str(int(line)), "").strip()
+
+
+def _by_rule(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, Any]) -> Iterator[Cause]:
+    def cause(kind: str, share: float, site: str, **more: Any) -> Cause:
+        return Cause(kind, share, rank, **profile["sites"].get(site, {}), **more)
+
+    for axis, gain in profile["gains"].items():
+        detail = f"The sampled steps had {trial['input_shapes']:.0f} shapes." if axis == "cudnn_benchmark" else None
+        yield cause(_OF_LEVER.get(axis, axis), 1 - 1 / gain, axis, gain=gain, gain_measured=True, detail=detail)
+    if trial.get("workers") and not trial.get("persistent_workers"):
+        yield cause("restarts", trial["restart_ms"] / trial["step_ms"], "loader")
+    if trial.get("workers") and trial.get("batched_fetch") is False and trial.get("load_ms"):
+        wait_ms = min(trial["wait_ms"] - trial["restart_ms"], trial["load_ms"] / trial["workers"])
+        yield cause("rows", wait_ms / trial["step_ms"], "loader")
+    if (padding := trial.get("padding_share") or 0) >= _MOSTLY:
+        passes = lines[lines["part"].isin([Part.FORWARD, Part.BACKWARD])]
+        passes = passes[passes["place"] == "card"] if trial["device"] == "cuda" else passes
+        yield cause(
+            "padding", padding * passes["share"].sum(), "padding", detail=f"{padding:.0%} of a batch is padding."
+        )
+    pauses = {kind: trial.get(f"{kind}_ms") or 0 for kind in ("validation", "checkpoint")}
+    for kind, ms in pauses.items():
+        found = cause(kind, ms / (trial["step_ms"] + sum(pauses.values())), kind)
+        sampled = [row for row in profile["rows"] if row["part"] == kind and row["file"]]
+        if sampled:
+            largest = max(sampled, key=lambda row: row["ms"])
+            found = replace(found, file=largest["file"], line=largest["line"])
+        yield found
+
+
+def _patterns(steps: pd.DataFrame, trial: Mapping[str, Any]) -> Iterator[Cause]:
+    inner = steps[steps["measured"] & ~steps["epoch_start"]]
+    busy = (inner["step_ms"] - inner["wait_ms"]).clip(lower=0).to_numpy()
+    if len(busy) < 20:
+        return
+    fifths = np.array([np.median(part) for part in np.array_split(busy, 5)])
+    if (np.diff(fifths) > 0.03 * fifths[0]).all() and fifths[-1] > 1.5 * fifths[0]:
+        detail = (
+            f"Steps grew from {fifths[0]:.3g} to {fifths[-1]:.3g} ms in the window, so the rate will go on falling."
+        )
+        yield Cause("slowing", 1 - fifths[0] / fifths[-1], 0, detail=detail)
+        return
+    usual = np.median(busy)
+    long = busy[busy > 4 * usual + 10]
+    if len(long) > 1 and (share := (long - usual).sum() / inner["step_ms"].sum()) > 1.5 * _MUCH:
+        detail = (
+            f"The usual step takes {usual:.3g} ms, and one in {len(busy) / len(long):.0f} takes {long.mean():,.0f}."
+        )
+        yield Cause("pauses", share, 0, detail=detail)

@@ -1,0 +1,64 @@
+"""Shares a step out among the user's lines, from one rank's profile."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from scalesweep.vocabulary.parts import EXPECTED, Part
+
+_COLUMNS = ["file", "line", "function", "part", "place", "module", "call", "ms"]
+
+
+def breakdown(profile: Mapping[str, Any], trial: Mapping[str, Any]) -> pd.DataFrame:
+    """Rows whose `ms` add up to the trial's step. `most_ms` is what the step could lose without the row.
+
+    The samples give proportions. Their sum is set by the timed window, since sampling slows a step a little.
+    """
+    rows = pd.DataFrame(profile["rows"], columns=_COLUMNS).astype({"ms": float})
+    paused = [part for part in (Part.VALIDATION, Part.CHECKPOINT) if trial.get(f"{part.value}_s")]
+    rows = rows[~rows["part"].isin(paused)]
+    card, workers, main = (rows[rows["place"] == place] for place in ("card", "worker", "main"))
+    if main.empty:
+        return card.assign(most_ms=card["ms"], share=card["ms"] / trial["step_ms"])
+    waits = pd.DataFrame(columns=[*_COLUMNS, "most_ms"])
+    if trial.get("workers"):
+        main, waits = main[main["part"] != Part.BATCHING], _waits(workers, profile, trial)
+    own_ms = max(0.0, trial["step_ms"] - waits["ms"].sum())
+    if trial["device"] == "cuda":
+        kernel_ms = trial.get("kernel_ms") or card["ms"].sum()
+        host = _while_idle(main, waits, own_ms, max(0.0, trial["step_ms"] - kernel_ms))
+    else:
+        host = _joined(main.assign(ms=main["ms"] * own_ms / main["ms"].sum()), waits)
+    rows = _joined(host, card)
+    rows = rows.assign(most_ms=rows["most_ms"].fillna(rows["ms"]), share=rows["ms"] / trial["step_ms"])
+    return rows[rows["ms"] > 0].sort_values("ms", ascending=False, kind="stable")
+
+
+def _joined(*frames: pd.DataFrame) -> pd.DataFrame:
+    rows = [row for frame in frames for row in frame.to_dict("records")]
+    return pd.DataFrame(rows, columns=[*_COLUMNS, "most_ms"]).astype({"ms": float, "most_ms": float})
+
+
+def _waits(workers: pd.DataFrame, profile: Mapping[str, Any], trial: Mapping[str, Any]) -> pd.DataFrame:
+    """The wait for batches goes to the workers' lines, as far as those kept the workers busy."""
+    slowed_ms = trial["step_ms"] - (trial.get("replay_host_ms") or trial["step_ms"])  # busy workers also take cores
+    wait_ms = max(0.0, max(trial["wait_ms"], slowed_ms) - trial["restart_ms"])
+    busy = workers[workers["part"] == Part.LOADING]
+    fraction = busy["ms"] / workers["ms"].sum()
+    ms = fraction * min(trial["step_ms"], wait_ms / (fraction.sum() or 1))
+    rest = profile["sites"].get("loader", {}) | {"part": Part.BATCHING.value, "place": "main"}
+    return _joined(
+        busy.assign(ms=ms, most_ms=(fraction * trial["step_ms"]).clip(upper=wait_ms)),
+        pd.DataFrame([rest | {"ms": wait_ms - ms.sum() + trial["restart_ms"]}]),
+    )
+
+
+def _while_idle(main: pd.DataFrame, waits: pd.DataFrame, own_ms: float, idle_ms: float) -> pd.DataFrame:
+    """Python's work costs only while the card is idle. That time goes first to what a step could do without."""
+    rows = _joined(main.assign(ms=main["ms"] * min(1, own_ms / main["ms"].sum())), waits)
+    passes = rows["part"].isin(EXPECTED) & (rows["part"] != Part.BATCHING)
+    others_ms, passes_ms = rows.loc[~passes, "ms"].sum(), rows.loc[passes, "ms"].sum()
+    scale = min(1, idle_ms / others_ms) if others_ms else 0
+    rows["ms"] *= passes.map({False: scale, True: (idle_ms - scale * others_ms) / (passes_ms or 1)})
+    return rows.assign(most_ms=rows["most_ms"].clip(upper=idle_ms))

@@ -1,0 +1,238 @@
+"""Which of the user's lines a step's time goes to. It samples some steps, dissects one, and tries suspect levers."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from scalesweep.trainables import batches, levers
+from scalesweep.trainables.attach import origins
+from scalesweep.trainables.attach.origins import Site
+from scalesweep.trainables.attach.patching import Function
+from scalesweep.trainables.job import Report
+from scalesweep.trainables.probes import padding, stacks
+from scalesweep.trainables.probes.anatomy import Anatomy
+from scalesweep.trainables.probes.replay import Stopwatch
+from scalesweep.trainables.probes.sampler import Sampler, Stack, admit
+from scalesweep.vocabulary.parts import Part
+
+if TYPE_CHECKING:
+    from scalesweep.trainables.attach.run import Run
+
+_SAMPLE_SECONDS, _SLOW_STEP_SECONDS = 0.8, 0.6
+_MOST_WORKERS, _MOST_SPANS, _CONTEXT = 3, 5000, 2
+
+
+def prepare() -> None:
+    """Called as each of the training's processes starts."""
+    admit(os.getppid())
+    os.register_at_fork(after_in_child=lambda: admit(os.getppid()))
+
+
+def profile(run: Run, report: Report) -> Generator[None, None, dict[str, Any]]:
+    """Returns what `analysis/diagnosis/lines.py` reads, and adds to the figures."""
+    from scalesweep.trainables.levers import gc_freeze  # levers import the run, which imports this
+
+    figures = report.figures
+    began, step_s = time.monotonic(), run.peers.agree([figures["step_ms"] / 1000])[0]
+    pauses_s = sum(figures.get(name) or 0 for name in ("validation_ms", "checkpoint_ms")) / 1000
+    sample, anatomy = _Sample(run), Anatomy(run)
+    yield from sample.take(int(run.peers.agree([max(1, _SAMPLE_SECONDS / (step_s + pauses_s))])[0]))
+    figures |= sample.figures() | {"collection_share": gc_freeze.collection_share(run, report.window[0])}
+    if step_s < _SLOW_STEP_SECONDS or run.clock.device.type == "cuda":
+        yield from anatomy.take()
+        yield  # a profiler that began at once would find this one's last event still open
+    gains = yield from _try_levers(run, figures)
+    loader = origins.of_loader(run)
+    sites = {"batched_fetch": loader, "loader": loader} | run.origins
+    sites["padding"] = (figures["padding_share"] and padding.site(run.passes.loader())) or loader
+    rows = [*sample.rows(anatomy, loader), *_kernel_rows(anatomy)]
+    named = {name: {"file": site.file, "line": site.line} for name, site in sites.items() if site}
+    source = _source([*rows, *named.values()], run.job.folder)
+    figures["profile_s"] = time.monotonic() - began
+    spans = sorted(anatomy.spans, key=lambda span: -span[3])[:_MOST_SPANS]
+    return {"rows": rows, "sites": named, "gains": gains, "source": source, "spans": spans}
+
+
+def _source(places: list[dict[str, Any]], folder: str) -> dict[str, dict[int, str]]:
+    """The lines around each place, whose file it renames as the results have it."""
+    found: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    for place in places:
+        if file := place["file"]:
+            place["file"] = origins.shown(file, folder)
+            for line in range(max(1, place["line"] - _CONTEXT), place["line"] + _CONTEXT + 1):
+                if text := linecache.getline(file, line):
+                    found[place["file"]][line] = text.rstrip()[:300]
+    return dict(found)
+
+
+def _kernel_rows(anatomy: Anatomy) -> Iterator[dict[str, Any]]:
+    for (line, part, module, operator), ms in anatomy.kernels.items():
+        file, number = line or (None, None)
+        yield {
+            "file": file,
+            "line": number,
+            "part": part,
+            "place": "card",
+            "module": module,
+            "call": operator,
+            "ms": ms,
+        }
+
+
+def _try_levers(run: Run, figures: dict[str, Any]) -> Generator[None, None, dict[str, float]]:
+    """The gain of each lever that has a suspect, from a few steps with it."""
+    gains, step_ms = {}, figures["step_ms"] - figures["restart_ms"]
+    if figures.get("workers") and figures["wait_ms"] - figures["restart_ms"] > 0.25 * step_ms:
+        return {}  # a few steps would live on batches that were fetched ahead
+    for axis, is_suspect, relieved in levers.suspects(run, figures):
+        if run.peers.agree([is_suspect])[0]:
+            stopwatch, before = Stopwatch(run, step_ms / 1000), step_ms
+            # The host may have sped up since the window. The collector's pauses are too rare to time again.
+            if axis != "gc_freeze" and run.peers.agree([step_ms < 100])[0]:
+                before = min(before, (yield from stopwatch.time_ms(1)))
+            with relieved(run):
+                after = yield from stopwatch.time_ms(1)
+            gains[axis] = (before + figures["restart_ms"]) / (after + figures["restart_ms"])
+    return gains
+
+
+def _wait_for_card(run: Run) -> None:
+    if run.clock.device.type == "cuda":
+        torch.cuda.current_stream(run.clock.device).synchronize()
+
+
+def _without_gradients(call: Function, args: Any, kwargs: Any) -> Any:
+    """Its name in a stack says that the trained model is only being evaluated."""
+    return call(*args, **kwargs)
+
+
+class _Sample:
+    """The card is drained after each pass, so that no line of the user's is ever found waiting for it."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._step_ms = run, 0.0
+        self._main: Counter[Stack] = Counter()
+        self._workers: Counter[Stack] = Counter()
+        self._shapes: set[Any] = set()
+        self._inputs: deque[Any] = deque(maxlen=4)
+
+    def take(self, steps: int) -> Generator[None, None, None]:
+        run, program = self._run, self._run.brief.sampler
+        admit(os.getpid())
+        main = [Sampler(program, os.getpid(), run.brief.mailbox)] if program else []
+        workers: dict[int, Sampler] = {}
+        self._follow_worker(workers)
+        for sampler in main:
+            sampler.wait_until_sampling()
+        with self._wrapped():
+            _wait_for_card(run)
+            began = time.monotonic()
+            for _ in range(steps):
+                yield
+                self._follow_worker(workers)
+            self._step_ms = 1000 * (time.monotonic() - began) / steps
+        for sampler in (*main, *workers.values()):
+            sampler.stop()
+        self._main = sum((sampler.stacks() for sampler in main), Counter())
+        self._workers = sum((sampler.stacks() for sampler in workers.values()), Counter())
+        if not self._main:
+            run.flags.append("not_sampled")
+
+    def _follow_worker(self, samplers: dict[int, Sampler]) -> None:
+        """One stands for all. Another takes its place if its epoch ends."""
+        brief, current = self._run.brief, self._run.passes.current
+        workers = getattr(current and current.tap(), "_workers", None)
+        if brief.sampler and workers and workers[0].pid not in samplers and len(samplers) < _MOST_WORKERS:
+            samplers[workers[0].pid] = Sampler(brief.sampler, workers[0].pid, brief.mailbox)
+
+    @contextlib.contextmanager
+    def _wrapped(self) -> Iterator[None]:
+        run, trained = self._run, self._run.models.trained()
+        calls, backward = {model: model.call for model in run.models.all}, run.steps.backward
+
+        def drained(plain: Function, is_the_model: bool) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                if is_the_model and torch.is_grad_enabled():
+                    self._inputs.append((args, kwargs))
+                if is_the_model and not torch.is_grad_enabled():
+                    output = _without_gradients(plain, args, kwargs)
+                else:
+                    output = plain(*args, **kwargs)
+                _wait_for_card(run)
+                self._note_shape()
+                return output
+
+            return call
+
+        for model, plain in calls.items():
+            model.call = drained(plain, [model] == trained)
+        run.steps.backward = drained(backward, False)
+        on_step = run.steps.on_step
+
+        def after_optimizer(skipped: bool) -> None:
+            _wait_for_card(run)
+            on_step(skipped)
+
+        run.steps.on_step = after_optimizer
+        yield
+        run.steps.backward, run.steps.on_step = backward, on_step
+        for model, plain in calls.items():
+            model.call = plain
+
+    def _note_shape(self) -> None:
+        if self._inputs:  # an epoch's last batch may have fewer rows
+            self._shapes.add(tuple(each.shape[1:] for each in batches.tensors(self._inputs[-1]) if not each.is_nested))
+
+    def figures(self) -> dict[str, Any]:
+        shares = [share for given in self._inputs if (share := padding.share(*given)) is not None]
+        self._inputs.clear()
+        return {
+            "padding_share": sum(shares) / len(shares) if shares else None,
+            "input_shapes": len(self._shapes) or None,
+            "sampled_step_ms": self._step_ms,
+        }
+
+    def rows(self, anatomy: Anatomy, loader: Site | None) -> Iterator[dict[str, Any]]:
+        """Milliseconds of a sampled step. A worker's are those of the same length of its own time."""
+        for process, counts in {"main": self._main, "worker": self._workers}.items():
+            places: Counter[stacks.Place] = Counter()
+            for stack, count in counts.items():
+                if found := stacks.place(stack):
+                    places[found] += count
+            total = sum(count for stack, count in counts.items() if not stacks.is_between_steps(stack))
+            for found, count in places.items():
+                site = found.frame or (loader if found.part in (Part.LOADING, Part.BATCHING) else None)
+                yield {
+                    "file": site and site.file,
+                    "line": site and site.line,
+                    "function": found.frame and found.frame.function,
+                    "part": self._part(found, anatomy),
+                    "place": process,
+                    "call": found.call,
+                    "ms": self._step_ms * count / total,
+                }
+
+    def _part(self, found: stacks.Place, anatomy: Anatomy) -> Part:
+        if found.frame is None or found.part not in (Part.OTHER, Part.FORWARD):
+            return found.part
+        file, line, _ = found.frame
+        traced = anatomy.parts.get((file, line))
+        if traced == Part.LOOP:
+            return traced
+        if found.part == Part.FORWARD:
+            return found.part
+        is_torch = found.call is None or found.call.startswith("torch.")
+        if traced and is_torch:
+            return traced
+        if not anatomy.is_traced and is_torch and (found.in_module or found.call):
+            return Part.FORWARD
+        updates_by_hand = not self._run.steps.stepped and ".grad" in linecache.getline(file, line)
+        return Part.OPTIMIZER if updates_by_hand else Part.OTHER

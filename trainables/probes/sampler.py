@@ -1,0 +1,56 @@
+"""Stacks of a running process, from py-spy. It reads them from outside, so it suits any interpreter and stops none."""
+
+import ctypes
+import json
+import signal
+import subprocess
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+_PER_SECOND = 200
+_PR_SET_PTRACER = 0x59616D61
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+Stack = tuple[Frame, ...]  # from the outermost in
+
+
+def admit(pid: int) -> None:
+    """Lets that process's children read this one, which most distributions allow only to its ancestors."""
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, pid, 0, 0, 0)
+
+
+class Sampler:
+    def __init__(self, program: str, pid: int, folder: str) -> None:
+        self._pid, self._file = pid, Path(tempfile.mkdtemp(dir=folder), "stacks.json")
+        options = "--nonblocking", "--idle", "--full-filenames", "--format=speedscope", f"--rate={_PER_SECOND}"
+        self._process = subprocess.Popen(
+            [program, "record", f"--pid={pid}", f"--output={self._file}", *options],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+        )
+
+    def wait_until_sampling(self) -> None:
+        assert self._process.stdout
+        self._process.stdout.readline()
+
+    def stop(self) -> None:
+        self._process.send_signal(signal.SIGINT)
+
+    def stacks(self) -> Counter[Stack]:
+        """Of the main thread. There are none if the host forbids reading the process, and py-spy has said why."""
+        self._process.communicate()
+        if not self._file.is_file() or not self._file.stat().st_size:
+            return Counter()
+        taken = json.loads(self._file.read_bytes())
+        frames = [Frame(each["file"], each["line"], each["name"]) for each in taken["shared"]["frames"]]
+        threads = [each for each in taken["profiles"] if each["name"].split()[1] == str(self._pid)]
+        threads = threads or [each for each in taken["profiles"] if "MainThread" in each["name"]]
+        return Counter(tuple(frames[at] for at in sample) for thread in threads for sample in thread["samples"])
