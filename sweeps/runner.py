@@ -28,16 +28,13 @@ from scalesweep.sweeps.tracking.publish import Result, publish
 from scalesweep.sweeps.tracking.record import Record, writing
 from scalesweep.trainables.process import mounts
 from scalesweep.trainables.process.trial import Outcome
-from scalesweep.vocabulary.errors import InputError, SweepError, suggest
-
-DEVICES = ("auto", "cuda", "cpu")
+from scalesweep.vocabulary.errors import InputError, SweepError
 
 
 def execute(
     sweep: Sweep, out: str | os.PathLike[str] | None, device: str, address: str | None, mlflow: str | None
 ) -> Result:
-    if device not in DEVICES:
-        raise InputError(f"--device {device}: unknown device. {suggest(device, DEVICES)}")
+    cluster.check_device(device)
     uri = tracking.resolve(mlflow)
     folder = Folder(
         out or Path(os.environ.get("SCALESWEEP_RESULTS", "results"), re.sub(r"[/\\\0]|^\.", "_", sweep.name))

@@ -42,11 +42,7 @@ _OF_LEVER = {
 _OF_PART = {Part.COMPILING: "recompile", Part.OTHER: "line"}
 _OF_CODE = {"reads": r"\.(item|cpu|tolist|numpy)\(", "transfer": r"\.(to|cuda)\("}
 _MOSTLY, _MUCH, _LEAST_SHARE = 0.5, 0.2, 0.1
-_ENOUGH = (
-    (_MOSTLY, 0),
-    (_MUCH, 1),
-    (_LEAST_SHARE, 10),
-)  # a share and its milliseconds; a short step is all small change
+_LEAST_WEIGHT = 0.25  # a share times its milliseconds, since in a very short step every line has some share
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ FLAGS = {
     "mixed_versions": "The repeats ran on different torch or driver versions. Run the sweep into a new folder.",
     "nonfinite_loss": "The loss was not finite, so the point cannot win. Lower the learning rate or avoid fp16.",
     "skipped_steps": "The gradient scaler skipped over a tenth of the steps, which looks fast. Try bf16.",
+    "disturbed": "Other processes took the cores, also when it was measured again. The same command measures it anew.",
     "card_busy": "Another process was on the card. Run again when it is free.",
     "shared_card": "Ranks shared a card. That tests the code path, and the timing means nothing. Use more cards.",
     "throttled": "The card slowed itself down. Check its cooling and power supply.",

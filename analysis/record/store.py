@@ -19,6 +19,7 @@ from scalesweep.analysis.record.schema import FORMAT_VERSION, STEPS_SCHEMA, Row,
 from scalesweep.vocabulary.errors import InputError
 
 TRIALS, SUMMARY, STEPS, REPORT = "trials.parquet", "summary.parquet", "steps.parquet", "report.html"
+PREDICTIONS = "predictions.parquet"
 _ROW_GROUP = 250_000
 
 

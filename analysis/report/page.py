@@ -9,11 +9,10 @@ from scalesweep.analysis.diagnosis import flags
 from scalesweep.analysis.record.schema import ENVIRONMENT
 from scalesweep.analysis.record.store import Manifest
 from scalesweep.analysis.record.tuning import Recipe
-from scalesweep.analysis.report import charts, digits, recipe, tables
+from scalesweep.analysis.report import charts, digits, forecast, recipe, tables
 from scalesweep.analysis.report.findings import Focus
 from scalesweep.analysis.report.findings import table as findings_table
-from scalesweep.analysis.scale.prediction import predict
-from scalesweep.analysis.scale.series import scaling
+from scalesweep.analysis.scale.prediction import Model
 
 
 def render(
@@ -23,6 +22,7 @@ def render(
     tuned: tuple[Recipe, pd.DataFrame] | None = None,
     findings: pd.DataFrame | None = None,
     focus: Focus | None = None,
+    predicted: tuple[Model, pd.DataFrame] | None = None,
 ) -> str:
     """`tuned` is a recipe, and the loss curves behind it."""
     source = files("scalesweep.analysis.report").joinpath("page.html.j2").read_text(encoding="utf-8")
@@ -54,25 +54,10 @@ def render(
         focus=focus,
         paste=tuned and recipe.paste(tuned[0]),
         rejected=recipe.rejected(tuned[0]) if tuned else pd.DataFrame(),
-        predictions=_predictions(summary),
+        outlook=predicted and forecast.sentences(*predicted),
+        predictions=predicted and forecast.table(predicted[1], "cuda"),
         effects=tables.axis_effects(summary),
         ranking=ranking,
         failures=tables.failures(summary),
         environment={name: ", ".join(map(str, values)) for name, values in seen.items() if values},
     )
-
-
-def _predictions(summary: pd.DataFrame) -> pd.DataFrame:
-    """For the fastest series of each kind that has at least two GPU counts. CPU ranks predict nothing about GPUs."""
-    rows = []
-    long = scaling(summary[summary["device"] == "cuda"])
-    long = long[long["gpus"] > long["baseline_gpus"]].merge(
-        long[["scaling", "series"]].assign(at=long.index), on=["scaling", "series"]
-    )
-    for kind, members in long.groupby("scaling"):
-        name = members.loc[members["samples_per_s"].idxmax(), "series"]
-        series = summary.loc[members.loc[members["series"] == name, "at"].unique()].drop_duplicates("gpus")
-        for row in predict(series, [2 * series["gpus"].max(), 4 * series["gpus"].max()]).itertuples():
-            ends = f"{digits.number(row.samples_per_s_low, 2)} to {digits.number(row.samples_per_s_high, 2)}"
-            rows.append((f"{kind}: {name}", str(row.gpus), digits.number(row.samples_per_s, 2), ends))
-    return pd.DataFrame(rows, columns=["series", "gpus", "predicted samples/s", "likely range"])

@@ -49,21 +49,19 @@ def scaling(summary: pd.DataFrame) -> pd.DataFrame:
         for group in found:
             group.sort(key=lambda at: (rows[at]["gpus"], rows[at]["nodes"] or 1))
             name = label({name: rows[group[-1]][name] for name in (held, *shown)})
-            members += [(at, group[0], kind, name, _worthwhile([rows[at] for at in group])) for at in group]
+            members += [(at, group[0], kind, name, worthwhile([rows[at] for at in group])) for at in group]
 
-    own, base, kinds, names, worthwhile = (
-        (list(column) for column in zip(*members, strict=True)) if members else [[]] * 5
-    )
+    own, base, kinds, names, enough = (list(column) for column in zip(*members, strict=True)) if members else [[]] * 5
     top, bottom = points.iloc[own], points.iloc[base]
     gains = [np.where(np.equal(own, base), 1.0, value) for value in intervals.ratio(top, bottom)]
     growth = top["gpus"].to_numpy(float) / bottom["gpus"].to_numpy(float)
     values = [bottom["gpus"].to_numpy(float), *gains, *(gain / growth for gain in gains)]
     return top[["point", "gpus", "nodes", *BATCH_AXES, *_RATES]].assign(
-        series=names, scaling=kinds, **dict(zip(GAINS, values, strict=True)), worthwhile_gpus=worthwhile
+        series=names, scaling=kinds, **dict(zip(GAINS, values, strict=True)), worthwhile_gpus=enough
     )
 
 
-def _worthwhile(rows: list[dict[Any, Any]]) -> int:
+def worthwhile(rows: list[dict[Any, Any]]) -> int:
     best = rows[0]
     for row in rows[1:]:
         ideal = row["gpus"] / best["gpus"] - 1

@@ -89,7 +89,7 @@ def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> 
     points["step_ms"] = 1000 / points["steps_per_s"]
     points["flags"] = _flags(trials, points)
     environment = [name for name in ENVIRONMENT if name not in points]
-    points = points.join(best.groupby("key")[environment].first()).join(measured[[*PROBES, "cause"]].first())
+    points = points.join(best.groupby("key")[environment].first()).join(measured[[*PROBES, "cause", "buckets"]].first())
     points = points.join(series.own_gains(points))
     points = _with_costs(_with_pauses(_with_diagnosis(points, ok)), price_per_gpu_hour)
     return points.sort_values("samples_per_s", ascending=False, kind="stable").reset_index(drop=True)

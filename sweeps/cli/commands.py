@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from scalesweep.sweeps.cli import terminal
-from scalesweep.sweeps.config import freedom, grid, spec
-from scalesweep.vocabulary.axes import PARAM, spell
+from scalesweep.sweeps.config import freedom, grid, spec, values
+from scalesweep.vocabulary.axes import AXES, PARAM, spell
 from scalesweep.vocabulary.errors import InputError, SweepError, redact
 
 app = typer.Typer(
@@ -95,12 +96,17 @@ def run(
     _execute(_load(sweep, assignments, side_effects=side_effects), out, device, address, mlflow)
 
 
+def _leave_job_folder() -> None:
+    """A Ray job's folder is temporary, and results must outlast it."""
+    if "working_dir_files" in Path.cwd().parts:
+        (home := Path.home() / "scalesweep").mkdir(exist_ok=True)
+        os.chdir(home)
+
+
 def _execute(loaded: spec.Sweep, out: str | None, device: str, address: str | None, mlflow: str | None) -> None:
     from scalesweep.sweeps.runner import execute
 
-    if "working_dir_files" in Path.cwd().parts:  # a Ray job's folder is temporary, and results must outlast it
-        (home := Path.home() / "scalesweep").mkdir(exist_ok=True)
-        os.chdir(home)
+    _leave_job_folder()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         result = execute(loaded, out, device, address, mlflow)
@@ -199,6 +205,63 @@ def compare(
     for settings in failing["settings"]:
         terminal.say(f"Below {fail_below}: {settings}", error=True)
     raise typer.Exit(int(len(failing) > 0 or (fail_on_lines and len(slower) > 0)))
+
+
+@app.command()
+def predict(
+    folder: Results,
+    gpus: Annotated[str, typer.Option(metavar="2,4,8", help="The counts to predict.")] = "2,4,8",
+    gpus_per_node: Annotated[int | None, typer.Option(metavar="N", min=1, help="Default: the links', or 8.")] = None,
+    cores_per_node: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Default: the links', or the sweep's own.")
+    ] = None,
+    links: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_FILE", help="From `links`; or nvlink, pcie, infiniband, ethernet. Join two by +."
+        ),
+    ] = None,
+) -> None:
+    """Say how a sweep's fastest one-GPU point will scale, before the GPUs are rented."""
+    counts = values.of_axis(AXES["gpus"], gpus.strip("[] ").split(","), "--gpus")
+
+    from scalesweep.analysis import load
+    from scalesweep.analysis.record.folder import Folder
+    from scalesweep.analysis.record.store import Store
+    from scalesweep.analysis.report import forecast
+    from scalesweep.analysis.scale import prediction
+
+    price = Store.open(Folder(folder)).manifest.price_per_gpu_hour
+    model, rows = prediction.forecast(load(folder), counts, price, gpus_per_node, links, cores_per_node)
+    terminal.sentences(forecast.sentences(model, rows))
+    terminal.say()
+    terminal.frame(forecast.table(rows, model.base["device"]))
+
+
+@app.command()
+def links(
+    out: Annotated[Path, typer.Option(metavar="FILE")] = Path("links.json"),
+    device: Device = "auto",
+    address: Address = None,
+) -> None:
+    """Time all-reduce within and between a cluster's nodes, for `predict`."""
+    from scalesweep.analysis.report import digits
+    from scalesweep.sweeps.ray.links import measure
+
+    _leave_job_folder()
+    out = out.expanduser().absolute()
+    if out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
+        raise InputError(f"{out} cannot be written. Give --out a file in a folder that exists.")
+    found = measure(address, device, lambda text: terminal.say(text, error=True))
+    out.write_text(found.model_dump_json(indent=2) + "\n")
+    for place, link in {"Within a node": found.within, "Between nodes": found.between}.items():
+        if link:
+            rates = ", ".join(
+                f"{digits.number(rate / 1e9)} at {size >> 20} MiB" for size, rate in link.bytes_per_s.items()
+            )
+            terminal.say(f"{place}: {digits.number(1e6 * link.latency_s)} microseconds a hop; GB/s: {rates}.")
+    terminal.say("\n".join(found.slow_pairs) or "No pair is much slower than the others.")
+    terminal.say(f"\nNext: scalesweep predict DIR --links {shlex.quote(str(out))}")
 
 
 @app.command()

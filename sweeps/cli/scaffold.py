@@ -22,6 +22,7 @@ def scaffold(folder: Path) -> list[tuple[Path, bool]]:
         "sweep.yaml": (here / "template/sweep.yaml").read_bytes(),
         "workload.py": (_FOLDERS[trainables.__name__] / "workloads/small_cnn.py").read_bytes(),
         "cluster.yaml": (here / "template/cluster.yaml").read_bytes().replace(b"sweeps/submit.py", b"submit.py"),
+        "sweep.sbatch": (here / "template/sweep.sbatch").read_bytes(),
         "submit.py": (here / "submit.py").read_bytes(),
         "example.py": (_FOLDERS[analysis.__name__] / "example.py").read_bytes(),
         f".scalesweep/scalesweep-{version}-py3-none-any.whl": _wheel(version),
@@ -45,7 +46,7 @@ def _wheel(version: str) -> bytes:
         f"{package.replace('.', '/')}/{path.relative_to(folder)}": path.read_bytes()
         for package, folder in _FOLDERS.items()
         for path in sorted(folder.rglob("*"))
-        if path.suffix in (".py", ".yaml", ".j2")
+        if path.suffix in (".py", ".yaml", ".j2", ".sbatch")
     }
     info = f"scalesweep-{version}.dist-info"
     installed = next(each for each in importlib.metadata.distributions(name="scalesweep") if each.read_text("METADATA"))

@@ -48,11 +48,15 @@ def frame(text: "pd.DataFrame", limit: int | None = None) -> None:
         say(f"... and {len(text) - limit} more")
 
 
-def result(found: "Result") -> None:
-    width = max(map(len, found.answer))
-    say()
-    for heading, sentence in found.answer.items():
+def sentences(by_heading: dict[str, str]) -> None:
+    width = max(map(len, by_heading))
+    for heading, sentence in by_heading.items():
         say(f"{heading:{width}}  {sentence}")
+
+
+def result(found: "Result") -> None:
+    say()
+    sentences(found.answer)
     if found.recipe:
         _recipe(found.recipe)
     else:

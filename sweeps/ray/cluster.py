@@ -17,8 +17,9 @@ from scalesweep.sweeps.ray.placement import Shape
 from scalesweep.trainables import limits
 from scalesweep.trainables.job import Invalid
 from scalesweep.trainables.process import cards
-from scalesweep.vocabulary.errors import InputError, SweepError, redact
+from scalesweep.vocabulary.errors import InputError, SweepError, redact, suggest
 
+_DEVICES = ("auto", "cuda", "cpu")
 _JOIN_SECONDS = 900
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AIR_NEW_OUTPUT": "0"}
 _EMBEDDED = {
@@ -39,6 +40,11 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
+
+
+def check_device(device: str) -> None:
+    if device not in _DEVICES:
+        raise InputError(f"--device {device}: unknown device. {suggest(device, _DEVICES)}")
 
 
 @contextlib.contextmanager

@@ -23,13 +23,13 @@ import pyarrow.compute as pc
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.profiles import FINDINGS, LINES
 from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, Row, setting_names, text
-from scalesweep.analysis.record.store import REPORT, STEPS, SUMMARY, TRIALS, Store, read_part
+from scalesweep.analysis.record.store import PREDICTIONS, REPORT, STEPS, SUMMARY, TRIALS, Store, read_part
 from scalesweep.analysis.record.tuning import LOSSES, RECIPE
 from scalesweep.vocabulary.axes import label
 from scalesweep.vocabulary.errors import redact
 
 _STATUS = {"ok": "FINISHED", "skipped": "KILLED", "pruned": "KILLED"}  # and every other is FAILED
-_FILES = (TRIALS, SUMMARY, STEPS, REPORT, RECIPE, LOSSES, FINDINGS, LINES)
+_FILES = (TRIALS, SUMMARY, STEPS, REPORT, RECIPE, LOSSES, FINDINGS, LINES, PREDICTIONS)
 _CURVE_POINTS = 100
 _RETRY_SECONDS = 10
 

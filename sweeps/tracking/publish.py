@@ -7,15 +7,18 @@ import pyarrow as pa
 
 from scalesweep.analysis.diagnosis.flags import sound
 from scalesweep.analysis.record import profiles
-from scalesweep.analysis.record.store import REPORT, SUMMARY, Store
+from scalesweep.analysis.record.store import PREDICTIONS, REPORT, SUMMARY, Store
 from scalesweep.analysis.record.tuning import RECIPE, Recipe, losses
 from scalesweep.analysis.report import page
 from scalesweep.analysis.report import recipe as recipes
 from scalesweep.analysis.report.answer import answer, best_point
 from scalesweep.analysis.report.findings import Focus
+from scalesweep.analysis.scale.prediction import forecast
 from scalesweep.analysis.stats.summary import summarize
 from scalesweep.sweeps.tracking.record import writing
 from scalesweep.sweeps.tracking.tracker import Tracker
+
+_PREDICTED_GPUS = (2, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,17 @@ def publish(store: Store, tracker: Tracker | None, asked: set[str] | None = None
     causes = focus.sentences() if focus else {}
     sentences = recipes.answer(recipe, summary, store, causes) if recipe else answer(summary, store.manifest, causes)
     tuned = (recipe, losses(store.folder)) if recipe else None
+    predicted = None
+    if len(sound(summary).query("device == 'cuda' and gpus == 1").dropna(subset="gradient_mib")):
+        predicted = forecast(summary, _PREDICTED_GPUS, store.manifest.price_per_gpu_hour)
+        tables[PREDICTIONS] = pa.Table.from_pandas(predicted[1], preserve_index=False)
     with writing(store.folder):
         store.merge()
         for name, table in (tables | {SUMMARY: pa.Table.from_pandas(summary, preserve_index=False)}).items():
             store.write(name, table)
-        store.folder.write(REPORT, page.render(summary, store.manifest, sentences, tuned, findings, focus).encode())
+        store.folder.write(
+            REPORT, page.render(summary, store.manifest, sentences, tuned, findings, focus, predicted).encode()
+        )
     statuses = set(trials["status"] if asked is None else trials.loc[trials["point"].isin(asked), "status"])
     failed = bool(statuses & {"failed", "timeout"}) or not statuses & {"ok", "oom"}
     metrics = {"best_samples_per_s": float(sound(summary)["samples_per_s"].max())}

@@ -6,11 +6,11 @@ The training cannot be asked to step. So an experiment is a generator, and each 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from scalesweep.trainables.attach import reporting
 from scalesweep.trainables.job import LOOK, Report
-from scalesweep.trainables.probes import costs, isolation, kernels, lines
+from scalesweep.trainables.probes import buckets, costs, isolation, kernels, lines
 from scalesweep.trainables.probes.replay import Replay, Stopwatch
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def diagnose(run: Run, report: Report) -> Iterator[None]:
     reporting.linger()
 
 
-def _findings(run: Run, report: Report) -> Iterator[dict[str, float | None] | None]:
+def _findings(run: Run, report: Report) -> Iterator[dict[str, Any] | None]:
     device, figures, look = run.clock.device, report.figures, run.job.kind == LOOK
     stopwatch, replay = Stopwatch(run, figures["step_ms"] / 1000), None
     for optimizer in run.steps.stepped:  # the same few batches, or no exchange, must not lead the weights astray
@@ -69,9 +69,11 @@ def _findings(run: Run, report: Report) -> Iterator[dict[str, float | None] | No
 
 def _without_exchange(
     run: Run, stopwatch: Stopwatch, replay: Replay | None, figures: dict[str, float]
-) -> Iterator[dict[str, float | None] | None]:
+) -> Iterator[dict[str, Any] | None]:
     if run.job.settings["gpus"] == 1:
         yield {"replay_alone_ms": figures.get("replay_device_ms")}
+        if run.job.profile:
+            yield {"synced_norms": buckets.synced_norms(run), "buckets": (yield from buckets.measure(run))}
         return
     count = replay.count() if replay else 1
     if not replay:

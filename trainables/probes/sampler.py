@@ -46,7 +46,11 @@ class Sampler:
 
     def stacks(self) -> Counter[Stack]:
         """Of the main thread. There are none if the host forbids reading the process, and py-spy has said why."""
-        self._process.communicate()
+        try:
+            self._process.communicate(timeout=5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            return Counter()
         if not self._file.is_file() or not self._file.stat().st_size:
             return Counter()
         taken = json.loads(self._file.read_bytes())

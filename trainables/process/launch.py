@@ -64,6 +64,7 @@ def _settle(mailbox: str, output: Output) -> None:
     os.close(int(sys.argv[1]))
     output.adopt()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block some, and children inherit that
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1)
     # Killed loader workers cannot remove their sockets, so have them made in the mailbox.

@@ -18,6 +18,7 @@ from scalesweep.trainables.attach.reporting import is_out_of_memory, is_too_larg
 from scalesweep.trainables.job import Brief, Job, NodeResult, Report, Seat
 from scalesweep.trainables.process import command, host
 from scalesweep.trainables.process.cards import CardWatch
+from scalesweep.trainables.process.cores import CoreWatch
 from scalesweep.trainables.process.launch import launch
 from scalesweep.trainables.process.shield import Shield, caches
 from scalesweep.trainables.process.traces import Traces
@@ -31,7 +32,7 @@ class Supervisor:
     def __init__(self, job: Job, seat: Seat) -> None:
         self._job, self._seat, self._began = job, seat, time.time()
         self._mailbox = Path(tempfile.mkdtemp(prefix="scalesweep-"))
-        self._cards = CardWatch(seat.cards)
+        self._cards, self._cores = CardWatch(seat.cards), CoreWatch()
         self._free_memory, self._oom_kills = limits.memory()[0], host.oom_kills()
         self._deadline = time.monotonic() + job.measure.timeout_seconds
         self._next_look = 0.0
@@ -65,6 +66,8 @@ class Supervisor:
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + 0.1
             self._cards.sample()
+            if self._reports:
+                self._cores.sample()
             self._check_limits()
         return "broken" if self._faults else None
 
@@ -128,7 +131,10 @@ class Supervisor:
         _kill_descendants()
         reports = [report for report in self._reports.values() if report.status != "running"]
         measured = [report for report in reports if report.status == "ok"]
-        figures, flags = self._cards.result(measured[0].window if measured else (0, 0), len(self._seat.cards))
+        window = measured[0].window if measured else (0, 0)
+        figures, flags = self._cards.result(window, len(self._seat.cards))
+        used, disturbed = self._cores.result(window, self._job.settings["gpus"] // self._seat.nodes)
+        figures, flags = figures | used, flags + disturbed
         log = "".join(f"--- rank {number} ---\n{text}" for number in self._outputs if (text := self._log(number)))
         traces = Traces(self._mailbox, self._began)
         self.meters.close()

@@ -127,6 +127,7 @@ def _card_figures(results: list[NodeResult]) -> dict[str, Any]:
 
     busy = each("gpu_utilization_percent")
     return {
+        "other_cores": max(each("other_cores"), default=None),
         "power_w": sum(each("power_w")) or None,
         "gpu_utilization_percent": statistics.fmean(busy) if busy else None,
     } | ({"card": " + ".join(sorted(set(each("card"))))} if each("card") else {})

@@ -1,0 +1,66 @@
+"""A forecast in words and a table. A predicted figure has a tilde and two digits, and its row says what it is."""
+
+from typing import Any
+
+import pandas as pd
+
+from scalesweep.analysis.report import digits
+from scalesweep.analysis.scale.prediction import Model
+
+
+def sentences(model: Model, rows: pd.DataFrame) -> dict[str, str]:
+    base, links = model.base, model.links
+    unit = "CPU ranks" if base["device"] == "cpu" else "GPUs"
+    held = {
+        "weak": f"At {base['batch_per_gpu']} samples each",
+        "strong": f"At a global batch of {base['global_batch']}",
+    }
+    found = {}
+    for kind, opening in held.items():
+        series = rows[rows["scaling"] == kind]
+        if (most := series["gpus"].max()) > 1:
+            enough = series["worthwhile_gpus"].iloc[0]
+            verdict = f"all {most} {unit}" if enough == most else f"more than {enough} of the {unit}"
+            found[f"{kind.capitalize()} scaling"] = f"{opening}, {verdict} should{' not' * int(enough < most)} pay."
+    used = {"within nodes": links.within, "between them": links.between if rows["nodes"].max() > 1 else None}
+    named = [f"{link.name} {place}" for place, link in used.items() if link]
+    found["Assumed"] = (
+        f"DDP on nodes of {model.gpus_per_node} {unit} and {model.cores_per_node:g} cores; {'; '.join(named)}. "
+        "Change these with --gpus-per-node, --cores-per-node and --links of `scalesweep predict`."
+    )
+    cautions = []
+    if base["device"] == "cpu":
+        cautions.append("The sweep ran on CPU ranks, which say nothing of GPUs.")
+    if links.device != base["device"] and links.copy_bytes_per_s:
+        cautions.append(f"The links were measured on {links.device}, and the sweep on {base['device']}.")
+    if pd.isna(base["bottleneck"]):
+        cautions.append("The step was not diagnosed, so all of it is taken for compute.")
+    if min(model.batches) > 1 / rows.loc[rows["scaling"] == "strong", "gpus"].max():
+        cautions.append("Strong scaling needs smaller batches than were measured. Add them to grid.batch_per_gpu.")
+    return found | ({"Caution": " ".join(cautions)} if cautions else {})
+
+
+def table(rows: pd.DataFrame, device: str) -> pd.DataFrame:
+    unit = "ranks" if device == "cpu" else "GPUs"
+
+    def cells(row: Any) -> dict[str, str]:
+        def figure(value: float) -> str:
+            return f"~{digits.number(value, 2)}" if row.predicted and pd.notna(value) else digits.number(value)
+
+        ends = [digits.number(end, 2) for end in (row.samples_per_s_low, row.samples_per_s_high)]
+        return {
+            "scaling": row.scaling,
+            unit: str(row.gpus),
+            "nodes": str(row.nodes),
+            "figure": "predicted" if row.predicted else "measured",
+            "samples/s": figure(row.samples_per_s),
+            "interval": " to ".join(ends) if all(ends) else "",
+            "efficiency": ("~" if row.predicted else "") + digits.percent(row.efficiency),
+            "limit": "" if pd.isna(row.limit) else row.limit,
+            "s/epoch": figure(row.epoch_s),
+            f"{unit[:-1]} hours/epoch": figure(row.gpu_hours_per_epoch),
+            "cost/epoch": figure(row.cost_per_epoch),
+        }
+
+    found = pd.DataFrame(map(cells, rows.itertuples()))
+    return found.loc[:, (found != "").any()]
