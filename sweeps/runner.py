@@ -86,6 +86,8 @@ def _measure(
     if unnamed and nodes.usual and len(nodes.accelerators) > 1:
         progress.note(f"The cluster has {', '.join(nodes.accelerators)}. Using {nodes.usual}; see grid.accelerator.")
 
+    for card in sorted(nodes.unused):
+        progress.note(f"Nodes with {card} are left out: Ray takes them for another card, of which there are more.")
     if record.inputs.is_unknown:
         progress.note("The stored trials do not say which files they read. If you changed any, give another --out.")
     if sweep.target.command and not sweep.side_effects:
@@ -93,7 +95,7 @@ def _measure(
         for warning in filter(None, ray.ask(functools.partial(mounts.warning, sweep.target.folder)).values()):
             progress.note(warning)
 
-    runnable, settled = [], record.settled()
+    runnable, settled = [], record.reusable()
     for point in sweep.points:
         reason = point.conflict(nodes.device) or nodes.why_not(point.settings)
         if not reason:
@@ -121,13 +123,10 @@ def _measure(
     else:
         schedule = Largest(list(runnable), settled, plan)
         exact = sweep.search == "grid" and all(point.settings["batch_per_gpu"] != grid.MAX for point in runnable)
-        work = f"{'about ' * (not exact)}{schedule.left()} trials to run"
+        work = f"{'' if exact else 'about '}{schedule.left()} trials to run"
     place = f"{nodes.usual or 'NVIDIA'} GPUs" if nodes.device == "cuda" else "cpu ranks, not GPUs"
-    progress.note(
-        f"{sweep.name}: {work} on {place}"
-        + f"; {len(settled)} already done" * bool(settled)
-        + f"; {len(sweep.points) - len(runnable)} points skipped" * (len(runnable) < len(sweep.points))
-    )
+    counts = {"already done": len(settled), "points skipped": len(sweep.points) - len(runnable)}
+    progress.note("; ".join([f"{sweep.name}: {work} on {place}", *(f"{n} {what}" for what, n in counts.items() if n)]))
 
     def save(task: Task, outcome: Outcome, placement: Placement | None) -> Row:
         row = record.add(task, outcome, placement)
@@ -137,6 +136,9 @@ def _measure(
 
     dispatcher = Dispatcher(sweep, schedule, ray, nodes, progress, save, seconds_left, record.store.manifest.sweep_id)
     if dispatcher.has_work():
+        tracker.wait_until_quiet()
+        if tracker.error:
+            progress.note(f"MLflow at {tracker.uri} cannot be used: {tracker.error}. The results still go to Parquet.")
         from scalesweep.sweeps.ray.adapter import drive  # Ray reads its settings on import, so not before `connect`
 
         drive(dispatcher, shipping.gather(sweep.target, travels=not ray.embedded))

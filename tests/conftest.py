@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from scalesweep.analysis.diagnosis.split import diagnose
+from scalesweep.analysis.record.profiles import examine
 from scalesweep.analysis.record.schema import trials_table
 from scalesweep.sweeps.config import spec
 from scalesweep.trainables.job import Seat
@@ -66,6 +67,9 @@ def trial(node, request, tmp_path):
             found = diagnose(trials_table([row]).to_pandas()).iloc[0]
             outcome.figures.update({name: None if pd.isna(value) else value for name, value in found.items()})
             outcome.figures["ceiling"] = found["headroom"] * outcome.figures["samples_per_s"]
+            if outcome.profiles:
+                trace = examine(row | {"point": "", "trial": ""}, outcome.profiles, pd.DataFrame(outcome.steps[0]))
+                outcome.figures.update(trace["metadata"]["scalesweep"])
         return outcome
 
     return run

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from scalesweep.analysis.diagnosis.causes import FIXES
 from scalesweep.analysis.diagnosis.flags import FLAGS
 from scalesweep.analysis.record import schema
 from scalesweep.analysis.stats.summary import DERIVED
@@ -19,8 +20,10 @@ def axis_row(axis):
 
 TABLES = {"axes": "\n".join(map(axis_row, AXES.values()))}
 TABLES["flags"] = "\n".join(f"| `{flag}` | {text} |" for flag, text in FLAGS.items())
-for group in ("IDENTITY", "FIGURES", "PROBES", "ENVIRONMENT", "TRIAL", "STEP", "LOSS", "DERIVED"):
-    columns = getattr(schema, group, DERIVED)
+TABLES["fixes"] = "\n".join(f"| `{kind}` | {text} |" for kind, text in FIXES.items())
+GROUPS = ("IDENTITY", "FIGURES", "PROBES", "ENVIRONMENT", "TRIAL", "STEP", "LOSS", "FINDING")
+OWN = {name: column for name, column in schema.LINE.items() if schema.FINDING.get(name) != column}
+for group, columns in ({group: getattr(schema, group) for group in GROUPS} | {"DERIVED": DERIVED, "LINE": OWN}).items():
     TABLES[group.lower()] = "\n".join(f"| `{name}` | {meaning} |" for name, (_, meaning) in columns.items())
 PAGES = {page: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 

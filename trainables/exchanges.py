@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -67,11 +66,5 @@ def measure(rank: int, nodes: list[list[int]], device_type: str, address: str, m
     }
     source, target = torch.ones(2, 25 * _MIB, device=device)
     found["copy_bytes_per_s"] = source.nbytes / timed(lambda: target.copy_(source), 2)[0]
-    square, ratios = torch.rand(256, 256), []
-    for _ in range(3):  # cores that are halves of one, or share a budget, slow each other
-        dist.barrier()
-        alone = timed(lambda: square @ square, 50)[0] if rank == 0 else 1
-        dist.barrier()
-        ratios.append(timed(lambda: square @ square, 50)[0] / alone)
     dist.destroy_process_group()
-    return found | {"core_slowdown": max(1, statistics.median(ratios))}
+    return found

@@ -101,6 +101,7 @@ class Brief:
     mailbox: str  # a folder that the node's supervisor reads
     backups: str | None = None  # where to copy a file before the trial changes it, on a host without overlays
     sampler: str | None = None  # the path of py-spy
+    capability: tuple[int, int] | None = None  # of the oldest card
 
     VARIABLE = "SCALESWEEP_TRIAL"
 

@@ -151,4 +151,6 @@ def spell(value: object) -> str:
 
 
 def label(settings: Settings) -> str:
-    return " ".join(f"{name.removeprefix(PARAM)}={spell(value)}" for name, value in settings.items())
+    """An axis that was not set is not named."""
+    named = {name: value for name, value in settings.items() if value is not None or name not in AXES}
+    return " ".join(f"{name.removeprefix(PARAM)}={spell(value)}" for name, value in named.items())

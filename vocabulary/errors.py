@@ -1,7 +1,6 @@
 """The errors that reach a user as a message instead of a traceback."""
 
 import difflib
-import re
 from collections.abc import Iterable
 
 
@@ -18,9 +17,3 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     known = list(choices)
     close = difflib.get_close_matches(str(word).lower().replace("-", "_"), known, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Use one of: {', '.join(known)}."
-
-
-def redact(text: str) -> str:
-    """Hides the passwords of any URIs in `text`."""
-    text = re.sub(r"(://[^\s/:@]*:)[^\s'\"]*@", r"\1***@", text)
-    return re.sub(r"(?i)([?&;](?:password|pwd|secret_key|token)=)[^\s&;'\"]+", r"\1***", text)

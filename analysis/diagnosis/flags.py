@@ -6,32 +6,36 @@ from typing import Any
 import pandas as pd
 
 SEARCH, FIT, VERIFY = "search", "fit", "verify"  # the kinds of trial that only serve to choose
+DISTURBED = "disturbed"
 SLOWER = "The search tried it, and chose another point."
 FLAGS = {
-    "unsteady": "The rate had not settled within the tolerance. Raise measure.max_seconds or repeats.",
-    "single_repeat": "One repeat gives no interval. Set repeats to 3 or more.",
+    "unsteady": "The rate still moved by enough to change the answer. Run again with --set measure.max_seconds=60.",
+    "single_repeat": "One repeat gives no interval. Run again with --set repeats=3.",
     "some_repeats_failed": "Some repeats gave no figure. Read their rows in trials.parquet.",
     "mixed_versions": "The repeats ran on different torch or driver versions. Run the sweep into a new folder.",
     "nonfinite_loss": "The loss was not finite, so the point cannot win. Lower the learning rate or avoid fp16.",
     "skipped_steps": "The gradient scaler skipped over a tenth of the steps, which looks fast. Try bf16.",
-    "disturbed": "Other processes took the cores, also when it was measured again. The same command measures it anew.",
-    "card_busy": "Another process was on the card. Run again when it is free.",
+    DISTURBED: "Other processes took the cores, also when it was measured again. The same command measures it anew.",
+    "superlinear": "It gained more than its added GPUs can explain, so the smaller point was held back by something "
+    "else. Run again with a new --out.",
+    "card_busy": "Another process was on the card. When it is free, run again with a new --out.",
     "shared_card": "Ranks shared a card. That tests the code path, and the timing means nothing. Use more cards.",
     "throttled": "The card slowed itself down. Check its cooling and power supply.",
-    "packed": "Other trials could run on the node. Turn `pack` off for figures you will rely on.",
+    "packed": "Other trials could run on the node. To rule that out, run again with --set pack=false and a new --out.",
     "workers_exceed_cores": "There were more loader workers than cores. Use fewer.",
     "ranks_exceed_cores": "There were more ranks than cores. Use fewer.",
     "unused_parameters": "DDP had to search for unused parameters at each step. Freeze or remove them.",
     "memory_growing": "Memory rose throughout the window. Look for tensors kept from step to step.",
     "straggler": "One rank keeps the others waiting. Check the card and data of `straggler_rank`.",
-    "restart_estimated": "No epoch ended in time, so its restart is costed from the first. Raise measure.max_seconds.",
+    "restart_estimated": "No epoch ended in time, so its restart is costed from the first. Run again with "
+    "--set measure.max_seconds=120.",
     SEARCH: "A brief look of `search: best`, which luck may have inflated. Run again to finish the search.",
     FIT: "A few steps, to see whether the batch trains. Put that batch in the grid for a figure.",
     VERIFY: "A few seeded steps, to record the loss. They give no rate.",
     "workers_share_seed": "Loader workers draw the same random numbers. Give each its own seed in `worker_init_fn`.",
     "recompiles": "The model was compiled again at each of its first steps. Look for a Python value that it reads and "
     "that keeps changing, or leave `compile` out.",
-    "cut_short": "The search ended the trial early as clearly slower. Run the full grid for a firm figure.",
+    "cut_short": "The search ended the trial early, as slower. For a firm figure, run again with --set search=grid.",
     "probes_failed": "The figure stands, but the diagnosis did not finish. Read the trial's log.",
     "not_sampled": "py-spy could not read the process, so no line's share is known. The trial's log says why. In a "
     "container, add the capability SYS_PTRACE.",

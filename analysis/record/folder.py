@@ -2,13 +2,22 @@
 
 import contextlib
 import os
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.fs
 
-from scalesweep.vocabulary.errors import InputError, redact
+from scalesweep.vocabulary.errors import InputError
+from scalesweep.vocabulary.secrets import redact
+
+
+def _impatient(uri: str) -> str:
+    """Arrow would retry bad credentials for Google's store for 15 minutes."""
+    if not uri.startswith(("gs://", "gcs://")) or "retry_limit_seconds" in uri:
+        return uri
+    return f"{uri}{'&' if '?' in uri else '?'}retry_limit_seconds=15"
 
 
 class Folder:
@@ -16,7 +25,7 @@ class Folder:
         self.uri = os.fspath(location)
         if "://" in self.uri:
             try:
-                self._fs, self.path = pyarrow.fs.FileSystem.from_uri(self.uri)
+                self._fs, self.path = pyarrow.fs.FileSystem.from_uri(_impatient(self.uri))
             except (pa.ArrowException, OSError) as error:
                 raise InputError(redact(f"{self.uri}: {error}. Check the address and your credentials.")) from None
             self.path = self.path.rstrip("/")
@@ -32,8 +41,11 @@ class Folder:
         return bool(self._fs.get_file_info(f"{self.path}/{name}").is_file)
 
     def names(self, under: str) -> list[str]:
+        """Empty files are left out: an earlier release could leave one when it was interrupted."""
         found = self._fs.get_file_info(pyarrow.fs.FileSelector(f"{self.path}/{under}", allow_not_found=True))
-        return sorted(f"{under}/{file.base_name}" for file in found if file.is_file and file.base_name[0] != ".")
+        return sorted(
+            f"{under}/{file.base_name}" for file in found if file.is_file and file.size and file.base_name[0] != "."
+        )
 
     def open(self, name: str) -> pa.NativeFile:
         return self._fs.open_input_file(f"{self.path}/{name}")
@@ -41,6 +53,16 @@ class Folder:
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return bytes(file.read())
+
+    @contextlib.contextmanager
+    def reading(self, name: str, remedy: str) -> Iterator[None]:
+        """Names the file if the block cannot make sense of it."""
+        try:
+            yield
+        except InputError:
+            raise
+        except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(redact(f"{self}/{name} cannot be read: {error}. {remedy}")) from None
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -54,11 +76,14 @@ class Folder:
     def replace(self, name: str) -> Iterator[pa.NativeFile]:
         """A stream whose content takes the place of `name` only if the block ends well."""
         if not self.is_local:
-            # A stream would be committed on close even after an error, so upload in one piece.
+            # Azure empties a file as its stream opens, and S3 commits one that was cut short. A copy does neither.
             buffer = pa.BufferOutputStream()
             yield buffer
-            with self._fs.open_output_stream(f"{self.path}/{name}") as upload:
+            remote = f"{self.path}/.upload-{uuid.uuid4().hex}"
+            with self._fs.open_output_stream(remote) as upload:
                 upload.write(buffer.getvalue())
+            self._fs.copy_file(remote, f"{self.path}/{name}")
+            self._fs.delete_file(remote)
             return
         target = Path(self.path, name)
         draft = target.with_name(f".{target.name}.{os.getpid()}")

@@ -12,7 +12,7 @@ from scalesweep.analysis.diagnosis import causes, lines
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import FINDINGS_SCHEMA, LINES_SCHEMA, Row
 from scalesweep.analysis.record.store import Store
-from scalesweep.vocabulary.errors import InputError, redact
+from scalesweep.vocabulary.secrets import redact
 
 FINDINGS, LINES = "findings.parquet", "lines.parquet"
 LANES = ("line", "operator", "card")
@@ -67,11 +67,9 @@ def headline(trace: dict[str, Any]) -> str | None:
 
 
 def read_trace(folder: Folder, trial: str) -> dict[str, Any]:
-    try:
+    with folder.reading(trace_name(trial), "Restore it, or delete it: only that point's lines are then lost."):
         trace = dict(json.loads(folder.read(trace_name(trial))))
         return trace | trace["metadata"]["scalesweep"]
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{folder}/{trace_name(trial)} is damaged: {error!r}. Restore it, or delete it.") from None
 
 
 def gather(store: Store) -> tuple[pa.Table, pa.Table]:

@@ -4,6 +4,7 @@ A finished trial goes to `parts/` at once, as one file. `merge` folds the parts 
 and readers see both, so a killed driver loses nothing.
 """
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -20,6 +21,7 @@ from scalesweep.vocabulary.errors import InputError
 
 TRIALS, SUMMARY, STEPS, REPORT = "trials.parquet", "summary.parquet", "steps.parquet", "report.html"
 PREDICTIONS = "predictions.parquet"
+_STEPS_REMEDY = "Restore it, or delete it: only the times of single steps are then lost."
 _ROW_GROUP = 250_000
 
 
@@ -36,6 +38,7 @@ class Manifest:
     price_per_gpu_hour: float | None = None
     objective: str = "throughput"
     scripted: bool = False
+    refined_at_s: float = 0  # when `measure` last changed; earlier trials that fall short of it run again
     tuned: bool = False  # the latest command was `tune`
 
     def metadata(self) -> dict[str, str]:
@@ -60,20 +63,19 @@ class Store:
     @classmethod
     def open(cls, folder: Folder) -> "Store":
         cls.check(folder)
-        try:
-            # List first: a merge that runs meanwhile deletes a part only after trials.parquet has its row.
+        # List first: a merge that runs meanwhile deletes a part only after trials.parquet has its row.
+        with folder.reading("parts", "Check the path."):
             parts = {name: part for name in folder.names("parts") if (part := read_part(folder, name))}
+        with folder.reading(TRIALS, "Restore it, or run the sweep into a new folder."):
             table = pq.read_table(pa.BufferReader(folder.read(TRIALS)))
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{folder} cannot be read: {error}. Check the path, or restore the file.") from None
-        metadata = table.schema.metadata or {}
-        if b"scalesweep.format" not in metadata:
-            raise InputError(f"{folder}/{TRIALS} was not written by scalesweep. Give another folder.")
-        if int(metadata[b"scalesweep.format"]) > FORMAT_VERSION:
-            raise InputError(f"{folder} was written by a newer scalesweep. Upgrade to open it.")
-        saved = json.loads(metadata[b"scalesweep.sweep"])
-        manifest = Manifest(**{key.name: saved[key.name] for key in fields(Manifest) if key.name in saved})
-        store = cls(folder, manifest, {row["trial"]: row for row in table.to_pylist()})
+            metadata = table.schema.metadata or {}
+            if b"scalesweep.format" not in metadata:
+                raise InputError(f"{folder}/{TRIALS} was not written by scalesweep. Give another folder.")
+            if int(metadata[b"scalesweep.format"]) > FORMAT_VERSION:
+                raise InputError(f"{folder} was written by a newer scalesweep. Upgrade to open it.")
+            saved = json.loads(metadata[b"scalesweep.sweep"])
+            manifest = Manifest(**{key.name: saved[key.name] for key in fields(Manifest) if key.name in saved})
+            store = cls(folder, manifest, {row["trial"]: row for row in table.to_pylist()})
         store._parts = set(parts)
         for row, _ in parts.values():
             if store.rows.get(row["trial"], {}).get("started_at_s") != row["started_at_s"]:
@@ -98,7 +100,7 @@ class Store:
         if self.folder.has(STEPS):
             newer = {name.removeprefix("parts/").removesuffix(".parquet") for name in self._parts}
             kept = pa.array(list(self.rows.keys() - newer), pa.string())
-            with self.folder.open(STEPS) as file:
+            with self.folder.reading(STEPS, _STEPS_REMEDY), self.folder.open(STEPS) as file:
                 merged = pq.ParquetFile(file)
                 for group in range(merged.num_row_groups):
                     table = merged.read_row_group(group)
@@ -107,6 +109,12 @@ class Store:
             part = read_part(self.folder, name)
             if part and part[0]["trial"] in self.rows:
                 yield part[1]
+
+    def check_steps(self) -> None:
+        """Raises now what `steps` would later."""
+        if self.folder.has(STEPS):
+            with self.folder.reading(STEPS, _STEPS_REMEDY), self.folder.open(STEPS) as file:
+                pq.ParquetFile(file)
 
     def write(self, name: str, table: pa.Table) -> None:
         with self.folder.replace(name) as file:
@@ -128,11 +136,10 @@ class Store:
 
 def read_part(folder: Folder, name: str) -> tuple[Row, pa.Table] | None:
     """A trial and its steps, or None if the part has been merged since it was listed."""
-    try:
+    with folder.reading(name, "Delete it, and its trial will run again."), contextlib.suppress(FileNotFoundError):
         table = pq.ParquetFile(pa.BufferReader(folder.read(name))).read(use_threads=False)
-    except FileNotFoundError:
-        return None
-    return json.loads(table.schema.metadata[b"scalesweep.trial"]), table.replace_schema_metadata()
+        return json.loads(table.schema.metadata[b"scalesweep.trial"]), table.replace_schema_metadata()
+    return None
 
 
 def _gather(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:

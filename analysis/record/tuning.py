@@ -66,10 +66,8 @@ class Recipe:
 def losses(folder: Folder) -> pd.DataFrame:
     if not folder.has(LOSSES):
         return LOSSES_SCHEMA.empty_table().to_pandas()
-    try:
+    with folder.reading(LOSSES, "Delete it, and run `tune` again."):
         return pq.read_table(pa.BufferReader(folder.read(LOSSES))).to_pandas()
-    except pa.ArrowException as error:
-        raise InputError(f"{folder}/{LOSSES} is damaged: {error}. Delete it, and run `tune` again.") from None
 
 
 def add_losses(store: Store, row: Row, settings: str, curve: list[float]) -> None:

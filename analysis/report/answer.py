@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from scalesweep.analysis.diagnosis import advice
-from scalesweep.analysis.diagnosis.flags import SEARCH, has, sound
+from scalesweep.analysis.diagnosis.flags import DISTURBED, SEARCH, has, sound
 from scalesweep.analysis.record.store import Manifest
 from scalesweep.analysis.report import digits
-from scalesweep.analysis.scale.series import WORTHWHILE, scaling
+from scalesweep.analysis.scale.series import MOST_EFFICIENT, WORTHWHILE, scaling
 from scalesweep.analysis.stats import intervals
 from scalesweep.analysis.stats.influence import labels, swept
 from scalesweep.vocabulary.axes import BATCH_AXES
@@ -40,8 +40,13 @@ def answer(summary: pd.DataFrame, manifest: Manifest, causes: dict[str, str] | N
         "Cheapest" if by_cost else "Fastest": f"{best['label']}: {_speed(best)} on {place}.",
         "How sure": _searched(best, summary, by_cost) if searched else _certainty(points, by_cost),
     }
-    first = points[points["point"] == manifest.first_point]
-    if len(first) and len(points) > 1:
+    if disturbed := sum(points["flags"].str.contains(DISTURBED)):
+        found["Disturbed"] = (
+            f"Other processes took the cores at {disturbed} of {len(points)} points, whose rates may be too low. "
+            "The same command measures them again."
+        )
+    first = points[(points["point"] == manifest.first_point) & ~points["flags"].str.contains(DISTURBED)]
+    if len(first) and len(points) > 1 and not has(best, "superlinear"):
         found |= _gain(best, _plain(first.iloc[0]), points, searched)
     found |= with_pauses(best)
     if best["bottleneck"]:
@@ -82,7 +87,7 @@ def with_pauses(point: Any) -> dict[str, str]:
 def _certainty(points: pd.DataFrame, by_cost: bool) -> str:
     best, rest = points.iloc[0], points.iloc[1:]
     if best["repeats"] < 2:
-        return "Not known: one repeat gives no interval. Set repeats to 3 or more."
+        return "Not known: one repeat gives no interval. Run again with --set repeats=3."
     if rest.empty:
         return f"The interval is 95%, from {best['repeats']} repeats."
     lead, low, high = intervals.ratio(points.iloc[[0] * len(rest)], rest)
@@ -115,8 +120,8 @@ def _gain(best: Any, first: Any, points: pd.DataFrame, searched: bool) -> dict[s
     if best["point"] == first["point"]:
         return {"Gain": "None: the grid's first point is the best."}
     found = {"Gain": f"{over_first(best)} over the grid's first point, {first['label']}."}
-    changed = ["batch size"] * (best[BATCH_AXES[0]] != first[BATCH_AXES[0]])
-    changed += ["precision"] * (best["precision"] != first["precision"])
+    altering = {"batch size": BATCH_AXES[0], "precision": "precision"}
+    changed = [name for name, axis in altering.items() if best[axis] != first[axis]]
     if changed:
         found["Caution"] = f"A new {' and '.join(changed)} may change convergence, which was not measured."
     if "batch size" in changed and not searched:  # a search did not look for the best at each batch
@@ -139,7 +144,8 @@ def _limit(point: Any) -> str:
     if part == "compute" and point["matmul_fraction"] > 0:
         achieved, share = digits.number(point["tflop_per_s"]), digits.percent(point["matmul_fraction"])
         text += f", at {achieved} TFLOP/s, {share} of the card's matmul rate"
-    if point["ceiling_samples_per_s"] > 0:
+    # No training is without compute, and a far ceiling rests on a remainder too small to time.
+    if part != "compute" and point["ceiling_samples_per_s"] < 10 * point["samples_per_s"]:
         text += f". Without it, at most {digits.number(point['ceiling_samples_per_s'])} samples/s"
     if point["straggler_rank"] >= 0:
         text += f". Rank {point['straggler_rank']:.0f} keeps the others waiting"
@@ -159,6 +165,16 @@ def _trend(summary: pd.DataFrame, point: str) -> str:
         chosen = grown.assign(has_best=grown["point"] == point).sort_values(["has_best", "samples_per_s"]).iloc[-1]
         series = grown[grown["series"] == chosen["series"]]
         top = series.iloc[-1]
+        disturbed = summary.loc[summary["flags"].str.contains(DISTURBED), "point"]
+        ends = rows[rows["series"] == chosen["series"]].iloc[[0, -1]]
+        if top["efficiency"] > MOST_EFFICIENT or ends["point"].isin(disturbed).any():
+            why = (
+                "gained more than they can" if top["efficiency"] > MOST_EFFICIENT else "were measured beside other work"
+            )
+            sentences.append(
+                f"{str(kind).capitalize()} ({top['series']}): not known, since {top['gpus']} {unit} {why}."
+            )
+            continue
         gain = digits.times(top["speedup"], top["speedup_low"], top["speedup_high"])
         sentences.append(
             f"{str(kind).capitalize()} ({top['series']}): {top['gpus']} {unit} give {gain} of "

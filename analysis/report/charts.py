@@ -161,7 +161,8 @@ def batch_curves(summary: pd.DataFrame) -> Figure | None:
                 axes.axvline(edge, linestyle="--", color=f"C{number}")
     if (capacity := tried["card_memory_gib"].max()) > 0:
         memory.axhline(capacity, color="grey", linewidth=1)
-    memory.set(ylabel="peak GiB", ylim=(0, None), title="memory (dashed: first batch out of memory)")
+    highest = np.nanmax([tried["peak_memory_gib"].max(), capacity, 0.01])
+    memory.set(ylabel="peak GiB", ylim=(0, 1.15 * highest), title="memory (dashed: first batch out of memory)")
     speed.set(ylabel="samples/s", ylim=(0, None), title="throughput")
     for axes in (speed, memory):
         _doubling_axis(axes, tried["batch_per_gpu"], "batch per GPU")
@@ -183,7 +184,8 @@ def frontier(summary: pd.DataFrame) -> Figure | None:
         axes.annotate(
             f"gpus={row.gpus}", (row.samples_per_s, getattr(row, column)), (4, -12), textcoords="offset points"
         )
-    axes.set(xlabel="samples/s", ylabel=f"{'cost' if priced else 'GPU hours'} per million samples")
+    hours = "CPU rank hours" if points["device"].iloc[0] == "cpu" else "GPU hours"
+    axes.set(xlabel="samples/s", ylabel=f"{'cost' if priced else hours} per million samples")
     axes.set_ylim(0, min(points[column].max(), 4 * best[column].max()) * 1.05)
     axes.legend()
     return figure

@@ -12,16 +12,16 @@ def sentences(model: Model, rows: pd.DataFrame) -> dict[str, str]:
     base, links = model.base, model.links
     unit = "CPU ranks" if base["device"] == "cpu" else "GPUs"
     held = {
-        "weak": f"At {base['batch_per_gpu']} samples each",
-        "strong": f"At a global batch of {base['global_batch']}",
+        "weak": f"With a batch of {base['batch_per_gpu']} on each",
+        "strong": f"With a global batch of {base['global_batch']}",
     }
     found = {}
     for kind, opening in held.items():
         series = rows[rows["scaling"] == kind]
         if (most := series["gpus"].max()) > 1:
             enough = series["worthwhile_gpus"].iloc[0]
-            verdict = f"all {most} {unit}" if enough == most else f"more than {enough} of the {unit}"
-            found[f"{kind.capitalize()} scaling"] = f"{opening}, {verdict} should{' not' * int(enough < most)} pay."
+            verdict = f"all {most} {unit} should pay" if enough == most else f"{unit} stop paying after {enough}"
+            found[f"{kind.capitalize()} scaling"] = f"{opening}, {verdict}."
     used = {"within nodes": links.within, "between them": links.between if rows["nodes"].max() > 1 else None}
     named = [f"{link.name} {place}" for place, link in used.items() if link]
     found["Assumed"] = (

@@ -17,13 +17,15 @@ def ranking(summary: pd.DataFrame) -> pd.DataFrame:
         "samples/s": digits.rate,
         "tokens/s": lambda row: digits.number(row["tokens_per_s"]),
         "steps/s": lambda row: digits.number(row["steps_per_s"]),
-        "speed-up": lambda row: digits.times(row["speedup"]) * bool(scales),
-        "efficiency": lambda row: digits.percent(row["efficiency"]) * bool(scales),
-        "scaling": lambda row: _text(row["speedup_scaling"]) * bool(scales and row["gpus"] > 1),
+        "speed-up": lambda row: digits.times(row["speedup"]),
+        "efficiency": lambda row: digits.percent(row["efficiency"]),
+        "scaling": lambda row: _text(row["speedup_scaling"]) if row["gpus"] > 1 else "",
         "GiB": lambda row: digits.number(row["peak_memory_gib"], 2),
         "limit": lambda row: _text(row["bottleneck"]),
         "flags": lambda row: ",".join(f for f in row["flags"].split(",") if f not in ("single_repeat", "watched")),
     }
+    for heading in () if scales else ("speed-up", "efficiency", "scaling"):
+        del figures[heading]
     for heading, cell in figures.items():
         if any(cells := [cell(row) for row in rows]):
             table[f"{heading} " if heading in table else heading] = cells  # a parameter may have the same name
@@ -34,6 +36,10 @@ def _text(value: object) -> str:
     return "" if pd.isna(value) else str(value)
 
 
+def _and_more(names: pd.Series) -> str:
+    return f"{names.iloc[0]} and {len(names) - 1} more" if len(names) > 1 else str(names.iloc[0])
+
+
 def failures(summary: pd.DataFrame) -> pd.DataFrame:
     """The points without a figure, those with the same reason together."""
     points = summary[summary["status"] != "ok"].assign(label=lambda frame: labels(frame, swept(summary, True)))
@@ -41,7 +47,7 @@ def failures(summary: pd.DataFrame) -> pd.DataFrame:
     kinds = points["error"].str.replace(r"\d[\d.]*( [KMG]iB| bytes)?", "", regex=True)
     kinds = kinds.where(points["status"].isin(["oom", "pruned"]), points["error"])  # these differ in figures alone
     rows = [
-        (status, group["label"].iloc[0] + f" and {len(group) - 1} more" * (len(group) > 1), group["error"].iloc[0])
+        (status, _and_more(group["label"]), group["error"].iloc[0])
         for (status, _), group in points.groupby(["status", kinds], sort=False)
     ]
     rows.sort(key=lambda row: row[0] in ("skipped", "pruned"))

@@ -35,7 +35,6 @@ class Links(pydantic.BaseModel, frozen=True):
     device: str = "cuda"
     gpus_per_node: Annotated[int, Field(gt=0)] | None = None
     cores_per_node: _Positive | None = None
-    core_slowdown: _Positive = 1.0
     copy_bytes_per_s: _Positive | None = None
     compute_doubt: _Positive = 0.12
     placements: dict[str, _Positive] = {}

@@ -103,7 +103,11 @@ class Model:
         best = minimize_scalar(misfit, bounds=(rough - 0.5, rough + 0.5), method="bounded").x
         is_telling = misfit(best + 0.3) + misfit(best - 0.3) - 2 * misfit(best) > 4  # a hidden exchange tells nothing
         doubt = min(link.doubt, _CORRECTED_DOUBT) if is_telling else link.doubt
-        return changed(best, doubt=doubt, name=f"{link.name}, corrected by measured points")
+        return changed(
+            best,
+            doubt=doubt,
+            name=f"{link.name} (corrected by the sweep's own points)" if "(" not in link.name else link.name,
+        )
 
 
 def _model(

@@ -13,6 +13,7 @@ from scalesweep.vocabulary.axes import AXES, BATCH_AXES, label
 HELD = {"strong": "global_batch", "weak": "batch_per_gpu"}
 GAINS = ["baseline_gpus", "speedup", "speedup_low", "speedup_high", "efficiency", "efficiency_low", "efficiency_high"]
 _RATES = ["samples_per_s", "samples_per_s_low", "samples_per_s_high", "steps_per_s"]
+MOST_EFFICIENT = 1.15  # caches may explain a little over 100%, and noise a little more
 WORTHWHILE = 0.5  # of the ideal gain, for added GPUs to be paying
 
 
@@ -25,7 +26,7 @@ def scaling(summary: pd.DataFrame) -> pd.DataFrame:
     points = summary[(summary["status"] == "ok") & ~summary["flags"].str.contains("shared_card")]
     others = [name for name in setting_names(points.columns) if name not in ("gpus", "nodes", *BATCH_AXES)]
     others += ["card", "sweep"]
-    shown = [name for name in others if points[name].nunique(dropna=False) > 1]
+    shown = [name for name in others if points[name].nunique(dropna=name in AXES) > 1]
     solo = [name for name in others if name not in AXES or AXES[name].matters({"gpus": 1})]
     needed = points[[*others, "gpus", "nodes", *BATCH_AXES, "scaling", "samples_per_s"]]
     rows = needed.astype(object).where(needed.notna(), None).to_dict("records")

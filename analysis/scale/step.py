@@ -51,8 +51,7 @@ def parts(step: Step, links: Links, gpus: int, nodes: int, cores: float, slower:
     found["input"] += max(0, step.loader - sum(found.values()))
     ranks = gpus / nodes
     if ranks > 1:
-        slowdown = links.core_slowdown if ranks * step.core_seconds > 0.5 * cores * sum(found.values()) else 1
-        demand = ranks * (step.core_seconds * slowdown + exchanging + copying) / cores
+        demand = ranks * (step.core_seconds + exchanging + copying) / cores
         starved = "input" if step.loader > step.ready / 2 else "cores"
         found[starved] = found.get(starved, 0) + max(0, demand - sum(found.values()))
     return found

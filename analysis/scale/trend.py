@@ -85,9 +85,10 @@ def _beyond(series: pd.DataFrame, count: int, per_node: float) -> _Loss:
         bend, doubt = min(math.log(2), 1.5 * max(0.0, recent)), max(doubt, 0.1)
 
     inside = doublings if strong or last > per_node else math.log2(min(count, per_node) / last)
-    expected = usual * doublings + bend * inside + 0.05 * (last == 1)
+    first_exchange = 0.05 if last == 1 else 0
+    expected = usual * doublings + bend * inside + first_exchange
     most = expected + (0.085 + doubt) * doublings**0.75 + bend * doublings / 2
-    least = expected - (0.025 + usual / 2) * doublings**0.75 - bend * inside / 2 - 0.05 * (last == 1)
+    least = expected - (0.025 + usual / 2) * doublings**0.75 - bend * inside / 2 - first_exchange
     if last <= per_node < count:
         fast, slow = (
             _network_loss(series.iloc[-1], count if strong else last, link) for link in (_FAST_LINK, _SLOW_LINK)

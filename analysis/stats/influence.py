@@ -23,7 +23,7 @@ def swept(summary: pd.DataFrame, skipped: bool = False) -> list[str]:
         if summary[name].nunique(dropna=not name.startswith((PARAM, ENV))) > 1
     ]
     kinds = set(summary["scaling"])
-    follows = ["card"] * ("accelerator" in names)
+    follows = ["card"] if "accelerator" in names else []
     if kinds == {"strong"}:
         follows.append("batch_per_gpu")
     elif kinds == {"weak"} or "gpus" not in names:

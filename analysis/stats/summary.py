@@ -2,10 +2,11 @@
 
 import os
 
+import numpy as np
 import pandas as pd
 
 from scalesweep.analysis.diagnosis import split
-from scalesweep.analysis.diagnosis.flags import SEARCH, SLOWER, sound
+from scalesweep.analysis.diagnosis.flags import DISTURBED, SEARCH, SLOWER, sound
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, THREADS_SET, Columns, setting_names
 from scalesweep.analysis.record.store import Store
@@ -14,6 +15,7 @@ from scalesweep.analysis.stats import intervals
 from scalesweep.vocabulary.errors import InputError
 
 _STATUS_ORDER = ["ok", "oom", "failed", "timeout", "skipped", "pruned"]
+_WORTH_KNOWING = 1.05
 _PEAKS = ["peak_memory_gib", "warmup_peak_memory_gib"]
 
 DERIVED: Columns = {
@@ -66,6 +68,11 @@ def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> 
     trials["look"] = trials["samples_per_s"].where(looks)
     if ((trials["status"] == "ok") & ~looks).any():
         trials.loc[looks, ["status", "error"]] = ["pruned", SLOWER]
+    # A disturbed repeat counts only where its point has no quiet one.
+    disturbed, counted = trials["flags"].str.contains(DISTURBED), trials["status"] == "ok"
+    trials.loc[counted & disturbed & (counted & ~disturbed).groupby(trials["point"]).transform("any"), "status"] = (
+        "pruned"
+    )
     trials["order"] = trials["status"].map(_STATUS_ORDER.index)
     trials = trials.sort_values(["order", "repeat"], kind="stable")
     # A trial that died may not know its card. It belongs with the point's other repeats.
@@ -76,7 +83,7 @@ def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> 
     measured = ok.groupby("key")
 
     described = ["sweep", "point", *setting_names(trials.columns), "scaling", "status", "error", "device"]
-    points = best.groupby("key")[described + [THREADS_SET] * (THREADS_SET in trials)].first()
+    points = best.groupby("key")[[*described, THREADS_SET] if THREADS_SET in trials else described].first()
     rate = measured["samples_per_s"].agg(["mean", "std", "count"]).reindex(points.index)
     points["repeats"] = rate["count"].fillna(0).astype(int)
     points["samples_per_s"] = rate["mean"]
@@ -91,20 +98,34 @@ def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> 
     environment = [name for name in ENVIRONMENT if name not in points]
     points = points.join(best.groupby("key")[environment].first()).join(measured[[*PROBES, "cause", "buckets"]].first())
     points = points.join(series.own_gains(points))
+    superlinear = points["efficiency"] > series.MOST_EFFICIENT
+    points.loc[superlinear, "flags"] = (points.loc[superlinear, "flags"] + ",superlinear").str.lstrip(",")
     points = _with_costs(_with_pauses(_with_diagnosis(points, ok)), price_per_gpu_hour)
     return points.sort_values("samples_per_s", ascending=False, kind="stable").reset_index(drop=True)
+
+
+def _unsteady(ok: pd.DataFrame, points: pd.DataFrame) -> pd.Series:
+    """Where longer windows could put another point first, or move the fastest rate by a tenth."""
+    is_unsteady = ok["flags"].str.contains("unsteady")
+    margins = ok["window_margin"].fillna(1).where(is_unsteady, 0)
+    margin = ((margins**2).groupby(ok["key"]).sum() ** 0.5 / points["repeats"]).reindex(points.index).fillna(0)
+    rate = points["samples_per_s"]
+    is_first = rate == rate.max()
+    may_lead = ~is_first & (rate * np.exp(np.hypot(margin, margin[is_first].max())) > _WORTH_KNOWING * rate.max())
+    return (margin > 0.05) & (may_lead | (is_first & (may_lead.any() | (margin > 0.1))))
 
 
 def _flags(trials: pd.DataFrame, points: pd.DataFrame) -> pd.Series:
     ok = trials[trials["status"] == "ok"].groupby("key")
     raised = {
+        "unsteady": _unsteady(ok.obj, points),
         "single_repeat": points["repeats"] == 1,
         "some_repeats_failed": (trials["order"].between(1, 3).groupby(trials["key"]).any()) & (points["repeats"] > 0),
         "mixed_versions": (ok[["torch", "driver"]].nunique() > 1).any(axis=1),
     }
     flags: dict[int, list[str]] = {key: [] for key in points.index}
     for key, text in zip(ok.obj["key"], ok.obj["flags"], strict=True):
-        flags[key] += text.split(",")
+        flags[key] += [flag for flag in text.split(",") if flag != "unsteady"]
     for flag, where in raised.items():
         for key in where.index[where]:
             flags[key].append(flag)

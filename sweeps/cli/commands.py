@@ -13,7 +13,8 @@ import typer
 from scalesweep.sweeps.cli import terminal
 from scalesweep.sweeps.config import freedom, grid, spec, values
 from scalesweep.vocabulary.axes import AXES, PARAM, spell
-from scalesweep.vocabulary.errors import InputError, SweepError, redact
+from scalesweep.vocabulary.errors import InputError, SweepError
+from scalesweep.vocabulary.secrets import masked
 
 app = typer.Typer(
     help="Find the fastest settings for a PyTorch training job, how it scales, and what holds it back.",
@@ -37,6 +38,8 @@ SideEffects = Annotated[
     bool, typer.Option("--side-effects", help="Let the script really write its files and log to its trackers.")
 ]
 _PLANNED_ROWS = 200
+# The least and the most seconds.
+_SWEEP_START, _WORKLOAD_START, _SCRIPT_START, _DIAGNOSIS = (15, 60), (1, 6), (4, 20), (2, 5)
 
 
 def _load(words: list[str], assignments: list[str] | None, **options: Any) -> spec.Sweep:
@@ -104,11 +107,10 @@ def _leave_job_folder() -> None:
 
 
 def _execute(loaded: spec.Sweep, out: str | None, device: str, address: str | None, mlflow: str | None) -> None:
-    from scalesweep.sweeps.runner import execute
-
     _leave_job_folder()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        from scalesweep.sweeps.runner import execute
+
         result = execute(loaded, out, device, address, mlflow)
     except KeyboardInterrupt:
         terminal.say("Interrupted. Finished trials are kept; the same command runs the rest.", error=True)
@@ -124,18 +126,27 @@ def plan(sweep: Target, assignments: Set = None) -> None:
     points, names = loaded.points, grid.swept(loaded.points) or ["gpus", "batch_per_gpu"]
     conflicts = [point.conflict() for point in points]
     rows: list[list[Any]] = [
-        [*(redact(spell(point.settings[name])) for name in names), point.scaling, f"skipped: {why}" if why else ""]
+        [
+            *(spell(masked(name, point.settings[name])) for name in names),
+            point.scaling,
+            f"skipped: {why}" if why else "",
+        ]
         for point, why in zip(points[:_PLANNED_ROWS], conflicts, strict=False)
     ]
     terminal.table([*(name.removeprefix(PARAM) for name in names), "scaling", ""], rows)
     if len(points) > _PLANNED_ROWS:
         terminal.say(f"... and {len(points) - _PLANNED_ROWS:,} more")
     trials, measure = conflicts.count(None) * loaded.repeats, loaded.measure
-    least, most = (trials * (seconds + 3) / 60 for seconds in (measure.min_seconds, measure.max_seconds))
+    start = _SCRIPT_START if loaded.target.command else _WORKLOAD_START
+    diagnosed = conflicts.count(None) if loaded.diagnose else 0
+    least, most = (
+        (_SWEEP_START[end] + trials * (window + start[end]) + diagnosed * _DIAGNOSIS[end]) / 60
+        for end, window in enumerate((measure.min_seconds, measure.max_seconds))
+    )
     terminal.say(f"\n{loaded.name}: {len(points):,} points, {trials:,} trials ({loaded.repeats} repeats).")
     terminal.say(
-        f"About {least:,.1f} to {most:,.1f} minutes on one node, allowing 3 s to start each trial, plus slow warm-ups. "
-        "Points that the cluster cannot hold will be skipped."
+        f"About {least:,.1f} to {most:,.1f} minutes on one node, allowing {start[0]} to {start[1]} s to start each "
+        "trial. Compiling, or reading a large dataset, adds to that. Points that the cluster cannot hold are skipped."
     )
     if loaded.search == "best":
         terminal.say("That is for the full grid. `search: best` runs a part of it, and the larger the grid the less.")
@@ -157,7 +168,14 @@ def report(
 
     uri, place = mlflow and tracking.resolve(mlflow), Folder(folder)
     Store.check(place)
-    with lock.hold(place), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock.hold(place))
+        except lock.Unwritable:
+            if uri:
+                raise InputError(f"{place} cannot be written, and --mlflow notes its runs there. Use a copy.") from None
+            terminal.result(publish(Store.open(place), None, save=False))
+            return
         store, tracker = Store.open(place), None
         if uri:
             tracker = stack.enter_context(contextlib.closing(tracking.Tracker(uri)))
@@ -192,7 +210,7 @@ def compare(
         if fail_on_lines and lines[folder].empty:
             raise InputError(f"{folder} holds no lines. Run it into a new folder, with `diagnose: true`.")
     slower = comparison.slower_lines(compared, lines[a], lines[b])
-    terminal.say(redact(f"A: {a}\nB: {b}\n{comparison.conclusion(compared)}\n"))
+    terminal.say(f"A: {a}\nB: {b}\n{comparison.conclusion(compared)}\n")
     terminal.frame(tables.matched(compared), _PLANNED_ROWS)
     terminal.say()
     if len(slower):
@@ -275,8 +293,9 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="scalesweep")
     except (InputError, SweepError) as error:
-        terminal.say(redact(f"error: {error}"), error=True)
+        terminal.say(f"error: {error}", error=True)
         sys.exit(2 if isinstance(error, InputError) else 1)

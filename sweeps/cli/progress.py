@@ -7,9 +7,9 @@ from datetime import timedelta
 import rich.progress
 from rich.console import Console
 
-from scalesweep.analysis.diagnosis.flags import FIT, VERIFY, has
+from scalesweep.analysis.diagnosis.flags import DISTURBED, FIT, VERIFY, has
 from scalesweep.analysis.report import digits
-from scalesweep.sweeps.cli.terminal import plain
+from scalesweep.sweeps.cli.terminal import one_line, plain
 from scalesweep.sweeps.planners.schedule import Row, Task
 
 
@@ -55,10 +55,12 @@ class Progress:
         elif has(row, VERIFY):
             result = "loss recorded"
         elif row["samples_per_s"]:
-            result = f"{digits.number(row['samples_per_s'])} samples/s" + " (a look)" * bool(task.role)
+            result = f"{digits.number(row['samples_per_s'])} samples/s"
+            notes = {" (a brief trial)": task.role, " (disturbed by other processes)": has(row, DISTURBED)}
+            result += "".join(note for note, applies in notes.items() if applies)
         else:
-            result = f"{row['status']}: {row['error'].splitlines()[0][:160].rstrip('.')}"
-        ending = f", {remaining} left" * bool(left and not self._console.is_terminal)
+            result = f"{row['status']}: {one_line(row['error'])[:360].rstrip('.')}"
+        ending = f", {remaining} left" if left and not self._console.is_terminal else ""
         if task.purpose:  # of `tune`, which does not know its trials beforehand
             self.note(f"[{timedelta(seconds=round(time.monotonic() - self.began))}] {task.purpose}: {result}")
         else:

@@ -1,11 +1,10 @@
 """`scalesweep init`: a study folder that runs at once, here or on a cluster."""
 
-import base64
-import hashlib
 import importlib.metadata
-import io
-import zipfile
+import tempfile
 from pathlib import Path
+
+from wheel.wheelfile import WheelFile
 
 from scalesweep import analysis, sweeps, trainables, vocabulary
 from scalesweep.vocabulary.errors import InputError
@@ -18,6 +17,7 @@ _FOLDERS = {
 def scaffold(folder: Path) -> list[tuple[Path, bool]]:
     """Each file, and whether it was written: one that exists is left alone."""
     here, version = _FOLDERS[sweeps.__name__], importlib.metadata.version("scalesweep")
+    wheel = f"scalesweep-{version}-py3-none-any.whl"
     files = {
         "sweep.yaml": (here / "template/sweep.yaml").read_bytes(),
         "workload.py": (_FOLDERS[trainables.__name__] / "workloads/small_cnn.py").read_bytes(),
@@ -25,7 +25,7 @@ def scaffold(folder: Path) -> list[tuple[Path, bool]]:
         "sweep.sbatch": (here / "template/sweep.sbatch").read_bytes(),
         "submit.py": (here / "submit.py").read_bytes(),
         "example.py": (_FOLDERS[analysis.__name__] / "example.py").read_bytes(),
-        f".scalesweep/scalesweep-{version}-py3-none-any.whl": _wheel(version),
+        f".scalesweep/{wheel}": _wheel(wheel, version),
     }
     done = []
     for name, content in files.items():
@@ -40,7 +40,7 @@ def scaffold(folder: Path) -> list[tuple[Path, bool]]:
     return done
 
 
-def _wheel(version: str) -> bytes:
+def _wheel(name: str, version: str) -> bytes:
     """This installation, packed, so that the cluster's machines get exactly it and need no index to find it."""
     files = {
         f"{package.replace('.', '/')}/{path.relative_to(folder)}": path.read_bytes()
@@ -52,12 +52,8 @@ def _wheel(version: str) -> bytes:
     installed = next(each for each in importlib.metadata.distributions(name="scalesweep") if each.read_text("METADATA"))
     files |= {f"{info}/{name}": str(installed.read_text(name)).encode() for name in ("METADATA", "entry_points.txt")}
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: scalesweep\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-    record = [
-        f"{name},sha256={base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip('=')},{len(content)}"
-        for name, content in files.items()
-    ]
-    files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,"]).encode()
-    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as wheel:
-        for name, content in files.items():
-            wheel.writestr(name, content)
-    return packed.getvalue()
+    with tempfile.TemporaryDirectory() as scratch:
+        with WheelFile(path := Path(scratch, name), "w") as wheel:
+            for member, content in files.items():
+                wheel.writestr(member, content)
+        return path.read_bytes()

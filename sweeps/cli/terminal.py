@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from scalesweep.vocabulary.secrets import redact
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -23,7 +25,13 @@ def plain(text: str) -> Text:
     """Users' text is neither markup nor terminal codes, and may hold letters that the locale lacks."""
     if not (encoding := sys.stdout.encoding or "utf-8").lower().startswith("utf"):
         text = text.replace("±", "+/-").encode(encoding, "backslashreplace").decode(encoding)
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", text))
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", redact(text)))
+
+
+def one_line(reason: str) -> str:
+    """A crash says how it ended first, and why last."""
+    first, *rest = [line.strip() for line in reason.strip().splitlines()] or [""]
+    return f"{first} {rest[-1][:200]}" if rest else first
 
 
 def say(text: str = "", error: bool = False) -> None:
@@ -63,12 +71,15 @@ def result(found: "Result") -> None:
         _points(found.summary)
     folder = str(found.store.folder)
     files = "recipe.json, losses.parquet" if found.recipe else "summary.parquet"
+    if not found.saved:
+        say(f"\n{folder} cannot be written, so its files are as they were.", error=True)
+        return
     say(f"\nResults: {folder} (report.html, {files}, findings.parquet, trials.parquet, steps.parquet)")
     if found.tracker and found.tracker.error:
         say(f"MLflow at {found.tracker.uri} is incomplete: {found.tracker.error}", error=True)
         say(f"Nothing is lost. Fill it later with: scalesweep report {shlex.quote(folder)} --mlflow URI", error=True)
     elif found.tracker:
-        say(f"MLflow:  {found.tracker.uri}")
+        say(f"MLflow:  {found.tracker.directions()}")
 
 
 def _recipe(found: "Recipe") -> None:
@@ -77,8 +88,7 @@ def _recipe(found: "Recipe") -> None:
     if found.rejected:
         say("\nNot kept:")
     for change, reason in recipe.rejected(found).to_numpy():
-        lines = reason.splitlines()
-        say(f"  {change}: {lines[0]}" + f" {lines[-1].strip()[:200]}" * (len(lines) > 1))
+        say(f"  {change}: {one_line(reason)}")
     if found.edits:
         say(f"\nThe recipe in plain PyTorch:\n\n{recipe.paste(found)}")
 
@@ -92,6 +102,7 @@ def _points(summary: "pd.DataFrame") -> None:
         frame(ranking, _ROWS)
     failures = tables.failures(summary)
     notes = [f"{status}: {points}: {reason}" for status, points, reason in failures.head(_FAILURES).to_numpy()]
-    notes += [f"... and {len(failures) - _FAILURES} more reasons"] * (len(failures) > _FAILURES)
+    if len(failures) > _FAILURES:
+        notes.append(f"... and {len(failures) - _FAILURES} more reasons")
     if notes := notes + flags.explain(summary):
         say("\n" + "\n".join(notes))

@@ -43,7 +43,9 @@ def script(command: str | list[str], folder: Path, axes: Params, params: Params)
     for name in axes:
         if name not in names and not AXES[name].outside:
             raise InputError(f"grid.{name}: only the script's own loop can change it. Pass {{{name}}} in `command`.")
-    passed = [name for name in names if name in AXES] + list(BATCH_AXES) * bool(set(names) & set(BATCH_AXES))
+    passed = [name for name in names if name in AXES]
+    if set(names) & set(BATCH_AXES):
+        passed += BATCH_AXES
     text = command if isinstance(command, str) else shlex.join(command)
     sources = _sources(words, folder)
     return Target(text, folder, sources, command=tuple(words), passed=tuple(passed), modes=launch.modes), axes

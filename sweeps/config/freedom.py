@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from scalesweep.sweeps.config.grid import MAX, Point
 from scalesweep.vocabulary.axes import AXES, FEED_AXES
 from scalesweep.vocabulary.errors import InputError
+from scalesweep.vocabulary.secrets import masked
 
 if TYPE_CHECKING:
     from scalesweep.sweeps.config.spec import Sweep
@@ -55,7 +56,8 @@ def for_tuning(sweep: Sweep) -> Sweep:
 
 
 def pinned(base: Point) -> dict[str, Any]:
-    return {name: value for name, value in base.settings.items() if value is not None}
+    """Secrets are left out: `apply` takes them from its own command and environment."""
+    return {name: value for name, value in base.settings.items() if value is not None and masked(name, value) == value}
 
 
 def listed(sweep: Sweep) -> list[dict[str, Any]]:

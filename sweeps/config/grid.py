@@ -11,6 +11,7 @@ from typing import Any
 
 from scalesweep.vocabulary.axes import AXES, BATCH_AXES, DEFAULT_BATCH_PER_GPU, ENV, FEED_AXES, PARAM, Settings, label
 from scalesweep.vocabulary.errors import InputError
+from scalesweep.vocabulary.secrets import masked
 
 MAX_TRIALS = 100_000
 MAX = "max"  # a batch_per_gpu that is found by trying
@@ -63,7 +64,7 @@ class Point:
         return replace(point, settings={**point.settings, **{name: AXES[name].default for name in idle}})
 
     def label(self, names: Sequence[str]) -> str:
-        return label({name: self.settings[name] for name in names}) or "the only point"
+        return label({name: masked(name, self.settings[name]) for name in names}) or "the only point"
 
     def conflict(self, device: str | None = None) -> str | None:
         """Why these settings cannot work together, on any cluster."""
@@ -132,4 +133,4 @@ def swept(points: Sequence[Point]) -> list[str]:
     """The settings that differ between the points."""
     differing = [name for name, first in points[0].settings.items() if any(p.settings[name] != first for p in points)]
     sought = points[0].settings["batch_per_gpu"] == MAX and "batch_per_gpu" not in differing
-    return differing + ["batch_per_gpu"] * sought
+    return [*differing, "batch_per_gpu"] if sought else differing

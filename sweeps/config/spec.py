@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from scalesweep.sweeps.config.grid import Point
 from scalesweep.trainables.job import Job, Measure
 from scalesweep.vocabulary.axes import AXES, PARAM
 from scalesweep.vocabulary.errors import InputError, suggest
+from scalesweep.vocabulary.secrets import remember
 
 STUDIES = Path(__file__).parents[1] / "studies"
 
@@ -189,7 +191,7 @@ def _validate(content: dict[str, Any]) -> _File:
             f"{key}: unknown key. " + (f"Put it under `{home}:`." if home else suggest(word, section.model_fields))
         )
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace(" or instance of _Measure", "")
-    raise InputError(f"{key}: {error['input']!r} {problem}" + "." * (not problem.endswith("?")))
+    raise InputError(f"{key}: {error['input']!r} {problem if problem.endswith('?') else problem + '.'}")
 
 
 def _build(file: _File, typed: _Typed, source: str, folder: Path) -> Sweep:
@@ -210,6 +212,8 @@ def _build(file: _File, typed: _Typed, source: str, folder: Path) -> Sweep:
     rules = enumerate(zip(file.exclude, typed.exclude, strict=True))
     exclude = [values.rule(rule, as_typed, names, f"exclude.{number}") for number, (rule, as_typed) in rules]
     points = grid.expand(axes, others, exclude, file.repeats, leave_open=file.command is not None)
+    settings = [pair for choices in others for choice in choices for pair in choice.items()]
+    remember([found.text, *(f"{name}={shlex.quote(str(value))}" for name, value in (*settings, *os.environ.items()))])
     plain: dict[str, Any] = {field.name: getattr(file, field.name) for field in fields(Sweep)[5:]}
     plain["measure"] = _measure(file.measure)
     return Sweep(source, found, points, named, False, **plain)

@@ -5,12 +5,13 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import pydantic
 
 import scalesweep.trainables
 from scalesweep.trainables.attach import notebook
@@ -111,9 +112,9 @@ def _shipped(name: str) -> tuple[str, dict[str, Any]]:
 
 @functools.cache
 def _classifiers() -> list[str]:
-    models = module_file("torchvision.models", map(Path, sys.path))
-    sources = [path.read_text(encoding="utf-8") for path in sorted(models.parent.glob("*.py"))] if models else []
-    return [name for text in sources for name in re.findall(r"(?ms)^@register_model\(\).*?^def (\w+)", text)]
+    import torchvision  # slow, so only for a name that is none of ours
+
+    return list(torchvision.models.list_models(torchvision.models))
 
 
 def module_file(name: str, roots: Iterable[Path]) -> Path | None:
@@ -185,8 +186,7 @@ def _typed(name: str, value: Any, argument: ast.arg | None) -> Any:
     kinds = [kind for word in annotation.split(" | ") for kind in _KINDS.get(word, (object,))]
     if object in kinds or type(value) in kinds or value is None:
         return value
-    if int in kinds and isinstance(value, float) and value.is_integer():
-        return int(value)
-    if bool in kinds and value in (0, 1):
-        return bool(value)
+    for kind in {int, bool} & set(kinds) if type(value) in (int, float) else ():
+        with contextlib.suppress(pydantic.ValidationError):
+            return pydantic.TypeAdapter(kind).validate_python(value)
     raise InputError(f"params.{name}: the workload takes {annotation}, not {value!r}. Quote text, and only text.")

@@ -1,14 +1,18 @@
 """The values under `grid`, `params` and `exclude`. Each `typed` is the same value with its numbers left as text."""
 
+import contextlib
 import json
 import re
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from scalesweep.sweeps.config import grid
 from scalesweep.vocabulary.axes import AXES, ENV, PARAM, Axis, spell
 from scalesweep.vocabulary.errors import InputError, suggest
 
-_SWITCHES = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
+_SWITCH = TypeAdapter(bool)
+_COUNT = TypeAdapter[int](Annotated[int, Field(lt=2**31)])
 _OURS = ("CUDA_VISIBLE_DEVICES", "RANK", "LOCAL_RANK", "WORLD_SIZE", "PYTHONPATH")
 
 Variables = dict[str, str | None]
@@ -37,16 +41,17 @@ def _axis_value(axis: Axis, value: Any, key: str) -> Any:
     if value is None and axis.name in ("precision", "nodes", "accelerator"):
         return axis.default
     if axis.kind is bool:
-        if word not in _SWITCHES:
-            raise InputError(f"{key}: {value!r} is not a switch. {suggest(word, ['true', 'false'])}")
-        return _SWITCHES[word]
+        try:
+            return _SWITCH.validate_python(word)
+        except ValidationError:
+            raise InputError(f"{key}: {value!r} is not a switch. {suggest(word, ['true', 'false'])}") from None
     if axis.kind is int:
         if word == grid.MAX and axis.name == "batch_per_gpu":
             return word
-        number = word.removesuffix(".0")
-        if not (number.isascii() and number.isdigit() and axis.minimum <= int(number) < 2**31):
-            raise InputError(f"{key}: {value!r} is not allowed. Give a whole number from {axis.minimum}.")
-        return int(number)
+        with contextlib.suppress(ValidationError):
+            if (number := _COUNT.validate_python(word)) >= axis.minimum:
+                return number
+        raise InputError(f"{key}: {value!r} is not allowed. Give a whole number from {axis.minimum}.")
     if not axis.choices:
         return str(value).strip()
     word = word.replace("bfloat", "bf").replace("float", "fp")

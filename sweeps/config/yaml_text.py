@@ -1,6 +1,7 @@
 """YAML as people save and type it."""
 
-import codecs
+import functools
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,38 @@ import yaml
 from scalesweep.vocabulary.errors import InputError
 
 _TAG = "tag:yaml.org,2002:"
+_MOST_BYTES = 2**18
+_INVISIBLE = str.maketrans("\u00a0", " ", "\ufeff\u200b\x1a")
+_OPENING, _CLOSING = "\u201c\u2018", "\u201d\u2019"
+
+
+class _Refusal(yaml.MarkedYAMLError):
+    """Its problem names the fix."""
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: Any) -> Any:
+        @functools.cache
+        def size(each: yaml.Node) -> int:
+            """With every alias written out."""
+            if isinstance(each, yaml.ScalarNode):
+                return 1 + len(each.value)
+            members = (
+                each.value if isinstance(each, yaml.SequenceNode) else [part for pair in each.value for part in pair]
+            )
+            return 1 + sum(map(size, members))
+
+        if size(node) > 2 * _MOST_BYTES:
+            raise _Refusal(problem=f"its aliases make it over the limit of {_MOST_BYTES // 1024} KiB. Use fewer")
+        return super().construct_document(node)
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen: dict[str, int] = {}
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
                 key.tag = f"{_TAG}str"  # a parameter may be called `on` or `no`
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
+                    raise _Refusal(
                         problem=f"'{key.value}' is already set on line {seen[key.value]}; keep one of them",
                         problem_mark=key.start_mark,
                     )
@@ -39,6 +62,21 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value))
 
 
+def _text(_: Any, node: yaml.ScalarNode) -> str:
+    """A word processor's quotes, to which YAML gives no meaning, are taken for quotes."""
+    if "\ufffd" in node.value:
+        problem = "this is not UTF-8, and its letters cannot be told. Save the file as UTF-8"
+        raise _Refusal(problem=problem, problem_mark=node.start_mark)
+    if node.style or not node.value.startswith(tuple(_OPENING)):
+        return str(node.value)
+    if not node.value.endswith(tuple(_CLOSING)):
+        raise _Refusal(problem="a curly quote is not closed. Use straight quotes", problem_mark=node.start_mark)
+    return str(node.value[1:-1])
+
+
+_Loader.add_constructor(f"{_TAG}str", _text)
+
+
 class _AsTyped(_Loader):
     """Numbers and switches stay text."""
 
@@ -48,15 +86,13 @@ for _kind in ("int", "float", "bool"):
 
 
 def parse(text: str, source: str, as_typed: bool = False) -> Any:
-    text = re.sub(r"\r\n?", "\n", text).replace("\u00a0", " ")
-    text = re.sub("[\ufeff\u200b\x1a]", "", text)
-    text = re.sub(r"(?m)^[ \t]+|(?<=[:,-])[ \t]+|[ \t]+(?=#|$)", lambda space: space[0].expandtabs(4), text)
-    text = re.sub(r"(?m)(?<=[\s\[{,])[\u201c\u2018]([^'\n]*?)[\u201d\u2019](?=\s*([\]},#]|$))", r"'\1'", text)
+    text = "\n".join(text.translate(_INVISIBLE).replace("\r\n", "\n").split("\r"))
+    text = re.sub(r"(?m)^[ \t]++|(?<=[:,-])[ \t]++|(?<![ \t])[ \t]++(?=#|$)", lambda gap: gap[0].expandtabs(4), text)
     try:
         return yaml.load(text, _AsTyped if as_typed else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "" if "keep one" in str(error.problem) else " Check the indentation, brackets and quotes there."
+        hint = "" if isinstance(error, _Refusal) else " Check the indentation, brackets and quotes there."
         raise InputError(f"{source}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{source} is not YAML text ({str(error).splitlines()[0]}). Give a sweep file.") from None
@@ -64,11 +100,10 @@ def parse(text: str, source: str, as_typed: bool = False) -> Any:
 
 def read(path: Path, as_typed: bool = False) -> Any:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give a sweep file that you can read.") from None
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    return parse(text, str(path), as_typed)
+    if len(raw) > _MOST_BYTES:
+        raise InputError(f"{path} is over the limit of {_MOST_BYTES // 1024} KiB. Sweep fewer values at a time.")
+    return parse(raw.decode(json.detect_encoding(raw), "replace"), str(path), as_typed)

@@ -78,7 +78,7 @@ class Evidence:
             self._too_large[key] = min(batch, self._too_large[key])
 
     def _memory_key(self, point: Point, on_card: bool) -> Any:
-        return point.settings["gpus"], self._key(point, (*BATCH_AXES, *LOADER_AXES * on_card))
+        return point.settings["gpus"], self._key(point, (*BATCH_AXES, *LOADER_AXES) if on_card else BATCH_AXES)
 
     def alive(self) -> list[Point]:
         return [point for point in self._measured if point.id in self.trials and point.id not in self.dead]
@@ -131,7 +131,9 @@ class Evidence:
                 # A poorer feed can hide a difference but not reverse it, so it need not have been tried. Nor need
                 # cudnn.benchmark, which is slow to start, for a precision that lost to one that usually beats it.
                 expected = arithmetic(rival) > arithmetic(point)
-                excused = (axis, *FEED_AXES * (axis not in FEED_AXES), *["cudnn_benchmark"] * expected)
+                excused = [axis] if axis in FEED_AXES else [axis, *FEED_AXES]
+                if expected:
+                    excused.append("cudnn_benchmark")
                 others = [name for name in self._axes if name not in excused]
                 pairs = [
                     (mine, theirs)
@@ -140,7 +142,7 @@ class Evidence:
                     if theirs.settings[axis] == rival.settings[axis]
                 ]
                 if (
-                    len(pairs) >= _PAIRS - expected
+                    len(pairs) >= (_PAIRS - 1 if expected else _PAIRS)
                     and all(self._lost(mine, theirs) for mine, theirs in pairs)
                     and all(any(mine.settings[name] == point.settings[name] for mine, _ in pairs) for name in others)
                 ):

@@ -80,7 +80,8 @@ class Largest:
         # Another feed seldom moves the edge, so two tries confirm it.
         hints = [self._found.get(other.family) for other in self._open if _unfed(other) == _unfed(point)]
         guesses = [size for hint in hints if hint for size in (hint, hint + 1)]
-        guesses += [max(_FIRST, _GROWTH * low)] * (high == _LIMIT)
+        if high == _LIMIT:
+            guesses.append(max(_FIRST, _GROWTH * low))
         return next((size for size in guesses if low < size < high), (low + high) // 2)
 
 

@@ -41,7 +41,7 @@ def _faults(row: Row, first: Row, loading: float) -> Iterator[Remedy]:
         yield Remedy({"detect_anomaly": False}, 1)
     if row["threads"] > (cores := max(1, row["cores"] * row["nodes"] // row["gpus"])):
         yield Remedy({"threads": cores}, 1)
-    if (first["collection_share"] or 0) > _FEED:
+    if (first.get("collection_share") or 0) > _FEED:
         yield Remedy({"gc_freeze": True}, 1)
     if row["batched_fetch"] is False and loading > _FEED:
         yield Remedy({"batched_fetch": True}, loading / 2)

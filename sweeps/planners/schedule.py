@@ -55,6 +55,7 @@ class FullGrid:
         self._diagnose = diagnose
         self._ended: set[str] = set()  # points that more repeats cannot help
         self._probed: set[str] = set()
+        self._fitting: set[str] = set()  # points that have given a figure
         self._too_large: dict[str, int] = {}  # by family: the least batch that ran out of memory
         self._queue: deque[Task] = deque()
         shuffler = random.Random(0)
@@ -77,7 +78,7 @@ class FullGrid:
             if point.id in self._ended:
                 continue
             limit = self._too_large.get(point.family)
-            if limit and point.settings["batch_per_gpu"] > limit and point.id not in self._probed:
+            if limit and point.settings["batch_per_gpu"] > limit and point.id not in self._probed | self._fitting:
                 return Task(point, task.repeat, pruned=f"The same settings ran out of memory at batch_per_gpu={limit}.")
             probe = self._diagnose and point.id not in self._probed
             self._probed.add(point.id)
@@ -87,7 +88,9 @@ class FullGrid:
     def tell(self, task: Task, row: Row) -> None:
         point, batch = task.point, task.point.settings["batch_per_gpu"]
         if row["status"] == "ok":
-            self._probed.add(point.id)
+            if task.probe or row.get("replay_host_ms") or row.get("kernel_ms") or has(row, "watched"):
+                self._probed.add(point.id)
+            self._fitting.add(point.id)
             return
         if task.probe:
             self._probed.discard(point.id)

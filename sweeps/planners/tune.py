@@ -243,7 +243,8 @@ def _describe(recipe: Recipe, stages: list[_Stage], pairs: list[tuple[Row, Row]]
         loss = {"loss_drift": stage.verdict.drift, "seed_spread": stage.verdict.spread, "verified_steps": steps}
         recipe.levers.append({"settings": stage.added, "share": (rate - earlier) / (rates[-1] - rates[0])} | loss)
     allowed = [freedom.ALTERING[name] for name in recipe.settings if name in freedom.ALTERING]
-    allowed += ["order"] * any(stage.verdict.reordered for stage in stages)
+    if any(stage.verdict.reordered for stage in stages):
+        allowed.append("order")
     recipe.cautions += [freedom.CAUTIONS[name] for name in allowed]
     if recipe.settings.get("deterministic") is False:
         recipe.cautions.append(

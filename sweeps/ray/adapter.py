@@ -91,7 +91,9 @@ class _Collector(tune.Callback):
 def drive(dispatcher: Dispatcher, code: Code) -> None:
     for name in ("ray.tune", "ray.air", "ray.train"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    slots = dispatcher.nodes.slots()
+    slots, threads = dispatcher.nodes.slots(), os.environ.get("OMP_NUM_THREADS")
+    if threads == "1" and not dispatcher.cluster.embedded:  # `ray up`, `ray submit` and Ray's jobs export that
+        threads = None
     while dispatcher.has_work():
         experiment = _Experiment(dispatcher)
         with (
@@ -100,7 +102,7 @@ def drive(dispatcher: Dispatcher, code: Code) -> None:
             warnings.catch_warnings(action="ignore"),
         ):
             tuner = tune.Tuner(
-                tune.with_parameters(Trial, code=code, threads=os.environ.get("OMP_NUM_THREADS")),
+                tune.with_parameters(Trial, code=code, threads=threads),
                 tune_config=tune.TuneConfig(
                     search_alg=_Searcher(experiment),
                     scheduler=_Scheduler(experiment),

@@ -4,20 +4,22 @@ import contextlib
 import importlib.metadata
 import logging
 import os
-import signal
 import socket
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from scalesweep.sweeps.ray import autoscaler
+import psutil
+
+from scalesweep.sweeps.ray import autoscaler, signals
 from scalesweep.sweeps.ray.placement import Shape
 from scalesweep.trainables import limits
 from scalesweep.trainables.job import Invalid
 from scalesweep.trainables.process import cards
-from scalesweep.vocabulary.errors import InputError, SweepError, redact, suggest
+from scalesweep.vocabulary.errors import InputError, SweepError, suggest
+from scalesweep.vocabulary.secrets import redact
 
 _DEVICES = ("auto", "cuda", "cpu")
 _JOIN_SECONDS = 900
@@ -66,17 +68,21 @@ def connect(address: str | None, device: str) -> Iterator["Cluster"]:
             options["include_dashboard"] = False
         else:
             _knock(address)
-        handler = signal.getsignal(signal.SIGTERM)
+        earlier = psutil.Process().children(recursive=True)
         try:
             try:
-                ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
+                with signals.held():
+                    ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
             except (ConnectionError, ValueError) as error:
                 raise InputError(redact(f"Ray at '{address}' cannot be used: {error}")) from None
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, handler)
             yield Cluster(embedded=address == "local")
         finally:
+            started = [each for each in psutil.Process().children(recursive=True) if each not in earlier]
             ray.shutdown()
+            for process in started if address == "local" else ():  # an agent that is still starting outlives Ray
+                with contextlib.suppress(psutil.Error):
+                    if "agent" in " ".join(process.cmdline()).lower():
+                        process.kill()
 
 
 def _knock(address: str) -> None:
@@ -101,6 +107,7 @@ class Cluster:
         self.embedded = embedded
         self.live: dict[str, Shape] = {}  # by node id
         self._addresses: dict[str, set[str]] = {}
+        self._cards: dict[str, str] = {}  # Ray gives cards of 40 and 80 GB one type
         session = ray.get_runtime_context().get_session_name()
         self._file, self._launched = ({}, 0.0) if embedded else autoscaler.cluster_file(session)
 
@@ -111,12 +118,15 @@ class Cluster:
         nodes = [node for node in ray.nodes() if node["Alive"]]
         self.live = {node["NodeID"]: Shape.of(node["Resources"]) for node in nodes}
         if not self.embedded:
-            self._check_versions([node for node in nodes if node["NodeID"] not in self._addresses])
+            new = [node for node in nodes if node["NodeID"] not in self._addresses]
+            self._check_versions(new)
+            self._cards |= self.ask(cards.kind, [node["NodeID"] for node in new if node["Resources"].get("GPU")])
+            self.live = {node: replace(shape, card=self._cards.get(node, "")) for node, shape in self.live.items()}
         counts = Counter(self.live.values())
         for shape, most in autoscaler.most_nodes(self._file).items():
             # Until a node is up, its type may not be known by card.
             same = [live for live in counts if (live.gpus, live.cpus) == (shape.gpus, shape.cpus)]
-            shape = same[0] if same and not shape.accelerator else shape
+            shape = next((live for live in same if shape.accelerator in ("", live.accelerator)), shape)
             counts[shape] = max(counts[shape], most)
         return counts
 

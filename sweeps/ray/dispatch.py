@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from scalesweep.analysis.diagnosis.flags import FIT, SEARCH, VERIFY
+from scalesweep.analysis.diagnosis.flags import DISTURBED, FIT, SEARCH, VERIFY
 from scalesweep.sweeps.config import grid
 from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.schedule import Row, Schedule, Task
@@ -52,6 +52,7 @@ class Dispatcher:
         self._swept = tuple(grid.swept(sweep.points))
         self._waiting: list[Task] = []
         self._running = 0
+        self._again: set[str] = set()  # trials that were disturbed once
         self._losses: Counter[str] = Counter()
         self._modes: dict[tuple[int, str], tuple[str, ...]] = {}
         self._looked = self._noticed = self._active = time.monotonic()
@@ -119,7 +120,20 @@ class Dispatcher:
             if WRAPPED in outcome.modes and not any(WRAPPED in modes for modes in self._modes.values()):
                 self._progress.note("The script is one process, so its model is wrapped in DDP and its loader sharded.")
             self._modes[_kind(started.task)] = outcome.modes
+            if self._is_worth_another(started.task, outcome):
+                self._again.add(started.task.name)
+                others = outcome.figures["other_cores"]
+                self._progress.note(f"Other processes used {others:.1f} cores during a trial, so it is measured again.")
+                self._waiting.append(started.task)
+                return
         self._record(started.task, outcome, started.placement)
+
+    def _is_worth_another(self, task: Task, outcome: Outcome) -> bool:
+        if DISTURBED not in outcome.flags or task.name in self._again:
+            return False
+        if self._sweep.pack or task.role == FIT:
+            return False
+        return bool(self._seconds_left() > 4 * outcome.figures["trial_s"])
 
     def lose(self, started: Started, cause: str) -> None:
         self._release(started)

@@ -69,7 +69,7 @@ def measure(address: str | None, device: str, say: Callable[[str], None]) -> Lin
         device=device,
         gpus_per_node=min(sizes.values()),
         cores_per_node=cores or None,
-        core_slowdown=found[0]["core_slowdown"],
+        compute_doubt=0.12 if on_gpus else 0.2,
         copy_bytes_per_s=min(each["copy_bytes_per_s"] for each in found),
         slow_pairs=list(slow_pairs(_timings(found, "pairs"), homes, names)),
     )
@@ -91,7 +91,7 @@ def _links(found: list[dict[str, Any]], homes: list[str], device: str) -> dict[s
         hops = 2 * (len(members) - 1)
         latency_s = min(timings[smallest][0], timings[sizes[0]][0] / 2) / hops
         links[_place(members, homes)] = Link(
-            name="measured",
+            name="the measured link",
             latency_s=latency_s,
             bytes_per_s={size: size / len(members) / max(timings[size][0] / hops - latency_s, 1e-9) for size in sizes},
             doubt=1.3,

@@ -18,6 +18,7 @@ class Shape:
     gpus: int
     cpus: int
     accelerator: str = ""
+    card: str = ""  # its full name and memory
 
     @classmethod
     def of(cls, resources: Mapping[str, float]) -> "Shape":
@@ -36,6 +37,7 @@ class Nodes:
         """`counts` includes the nodes that an autoscaler may add."""
         self.device, self._pack = device, pack
         self._busy: Counter[Shape] = Counter()
+        self._cards: dict[str, str] = {}  # by accelerator
         self.update(counts)
         sizes: Counter[str] = Counter()
         for shape, count in sorted(self._counts.items(), reverse=True):
@@ -45,7 +47,16 @@ class Nodes:
         self.usual = self.accelerators[0] if device == "cuda" and sizes else None
 
     def update(self, counts: Mapping[Shape, int]) -> None:
-        self._counts = {shape: count for shape, count in counts.items() if count and self._size(shape)}
+        """Of cards that Ray gives one type, only the most plentiful kind at the start is used."""
+        held: Counter[tuple[str, str]] = Counter()
+        for shape, count in sorted(counts.items(), reverse=True):
+            held[shape.accelerator, shape.card] += count * shape.gpus
+        for (accelerator, card), _ in held.most_common():
+            if card and self.device == "cuda":
+                self._cards.setdefault(accelerator, card)
+        self.unused = {card for accelerator, card in held if card and self._cards.get(accelerator, card) != card}
+        usable = {shape: count for shape, count in counts.items() if shape.card not in self.unused}
+        self._counts = {shape: count for shape, count in usable.items() if count and self._size(shape)}
 
     def _size(self, shape: Shape) -> int:
         return shape.gpus if self.device == "cuda" else shape.cpus
@@ -84,7 +95,9 @@ class Nodes:
         where = (
             " on one node"
             if settings["strategy"] == "dp"
-            else f" on {settings['nodes']} nodes" * bool(settings["nodes"])
+            else f" on {settings['nodes']} nodes"
+            if settings["nodes"]
+            else ""
         )
         if settings["gpus"] > sum(count * self._size(shape) for shape, count in held.items()):
             where = ""

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from scalesweep.sweeps.ray.shipping import Code
 from scalesweep.trainables.job import Invalid, Job, NodeResult, Seat
-from scalesweep.trainables.process import host
+from scalesweep.trainables.process import cards, host
 from scalesweep.trainables.process.node import Node
 from scalesweep.trainables.process.trial import Outcome, run_trial
 
@@ -34,9 +34,14 @@ class Member(Node):
         self._scratch = Path(tempfile.gettempdir(), f"scalesweep-code-{ray.get_runtime_context().get_worker_id()}")
         self._folder = code.place(self._scratch)
 
-    def seat(self) -> Seat:
+    def seat(self, count: int) -> Seat:
         address = ray.util.get_node_ip_address()
-        return Seat(cards=tuple(map(str, ray.get_gpu_ids())), address=address, master=address, port=host.free_port())
+        return Seat(
+            cards=cards.choose(list(map(str, ray.get_gpu_ids())), count),
+            address=address,
+            master=address,
+            port=host.free_port(),
+        )
 
     def start(self, job: Job, seat: Seat) -> None:
         super().start(replace(job, folder=str(self._folder)), seat)
@@ -61,8 +66,8 @@ class _Remote:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    def seat(self) -> Any:
-        return ray.get(self._actor.seat.remote())
+    def seat(self, count: int) -> Any:
+        return ray.get(self._actor.seat.remote(count))
 
     def wait_until_ready(self) -> None:
         ray.get(self._actor.wait_until_ready.remote())
@@ -116,13 +121,12 @@ class Trial(tune.Trainable):
                 member.wait_until_ready()
         except Invalid as error:
             return {"done": True, "outcome": Outcome(error.status, str(getattr(error, "cause", error)))}
-        seats = [member.seat() for member in self._members]
+        seats = [member.seat(job.settings["gpus"] // len(self._members)) for member in self._members]
         count, first = len(seats), seats[0]
         if count == 1:
             seats = [first := replace(first, address="127.0.0.1", master="127.0.0.1")]
-        share = job.settings["gpus"] // count
         seats = [
-            replace(seat, node=index, nodes=count, cards=seat.cards[:share], master=first.master, port=first.port)
+            replace(seat, node=index, nodes=count, master=first.master, port=first.port)
             for index, seat in enumerate(seats)
         ]
         return {"done": True, "outcome": run_trial(job, self._members, seats)}

@@ -1,7 +1,6 @@
 """One sweep at a time writes to a results folder."""
 
 import contextlib
-import fcntl
 import json
 import os
 import socket
@@ -10,6 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 import psutil
 
 from scalesweep.analysis.record.folder import Folder
@@ -19,23 +19,19 @@ _NAME = ".lock"
 _LEASE_SECONDS = 60
 
 
+class Unwritable(InputError):
+    pass
+
+
 @contextlib.contextmanager
 def hold(folder: Folder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(_flock(folder) if folder.is_local else _lease(folder))
-        except BlockingIOError:
+            stack.enter_context(filelock.FileLock(Path(folder.path, _NAME), 0) if folder.is_local else _lease(folder))
+        except (BlockingIOError, filelock.Timeout):
             raise InputError(f"Another sweep is writing to {folder}. Wait for it, or give another --out.") from None
         except OSError as error:
-            raise InputError(f"{folder} cannot be written: {error.strerror or error}. Give another --out.") from None
-        yield
-
-
-@contextlib.contextmanager
-def _flock(folder: Folder) -> Iterator[None]:
-    Path(folder.path).mkdir(parents=True, exist_ok=True)
-    with Path(folder.path, _NAME).open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            raise Unwritable(f"{folder} cannot be written: {error.strerror or error}. Give another --out.") from None
         yield
 
 

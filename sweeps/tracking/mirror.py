@@ -17,16 +17,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.profiles import FINDINGS, LINES
 from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, Row, setting_names, text
 from scalesweep.analysis.record.store import PREDICTIONS, REPORT, STEPS, SUMMARY, TRIALS, Store, read_part
 from scalesweep.analysis.record.tuning import LOSSES, RECIPE
+from scalesweep.analysis.stats.influence import swept
 from scalesweep.vocabulary.axes import label
-from scalesweep.vocabulary.errors import redact
+from scalesweep.vocabulary.secrets import redact
 
 _STATUS = {"ok": "FINISHED", "skipped": "KILLED", "pruned": "KILLED"}  # and every other is FAILED
 _FILES = (TRIALS, SUMMARY, STEPS, REPORT, RECIPE, LOSSES, FINDINGS, LINES, PREDICTIONS)
@@ -120,6 +123,8 @@ class Mirror:
     def conclude(self, status: str, answer: dict[str, str], metrics: dict[str, float], traces: list[str]) -> None:
         from mlflow.entities import Metric, RunTag
 
+        from scalesweep.sweeps.tracking import stores
+
         now = int(1000 * time.time())
         lines = "\n".join(f"{heading}: {sentence}" for heading, sentence in answer.items())
         note = textwrap.indent(lines, "    ")  # a code block, so that users' text is not read as Markdown
@@ -129,13 +134,42 @@ class Mirror:
             tags=[RunTag("mlflow.note.content", note[:4000])],
         )
         try:
+            self._list_points(now)
             with tempfile.TemporaryDirectory() as scratch:
                 for name in filter(self._store.folder.has, (*_FILES, *traces)):
                     (copy := Path(scratch, Path(name).name)).write_bytes(self._store.folder.read(name))
-                    self._client.log_artifact(self.parent, str(copy), name.rpartition("/")[0] or None)
+                    stores.upload(self._client, self.parent, copy, name.rpartition("/")[0])
                     _reply(uploaded=name)
         finally:
             self.end(status)
+
+    def _list_points(self, now: int) -> None:
+        """One trial of each point also carries the point's own figures, and a saved view lists those."""
+        from mlflow.entities import Metric, RunTag
+
+        store = Store.open(self._store.folder)
+        summary = pq.read_table(pa.BufferReader(store.folder.read(SUMMARY))).to_pandas()
+        trials = {(row["point"], row["card"]): name for name, row in store.rows.items() if row["status"] == "ok"}
+        for point in summary[summary["status"] == "ok"].to_dict("records"):
+            if run := self._runs.get(trials.get((point["point"], point["card"]), "none")):
+                figures = {"point_samples_per_s": point["samples_per_s"], "efficiency": point["efficiency"]}
+                tags = {"scalesweep.listed": now, "limit": point["bottleneck"], "cause": point["cause"]}
+                self._client.log_batch(
+                    run[0],
+                    [Metric(name, value, now, 0) for name, value in figures.items() if pd.notna(value)],
+                    tags=[RunTag(name, str(value)) for name, value in tags.items() if pd.notna(value)],
+                )
+                _reply(listed=run[0])
+        columns = ["metrics.`point_samples_per_s`", "metrics.`efficiency`", "tags.`limit`", "tags.`cause`"]
+        view = {
+            "searchFilter": f"tags.`scalesweep.listed` = '{now}'",
+            "orderByKey": columns[0],
+            "orderByAsc": False,
+            "selectedColumns": [*columns, *(f"params.`{name}`" for name in swept(summary))],
+        }
+        key = store.manifest.sweep_id
+        self._client.set_experiment_tag(self._experiment, f"mlflow.sharedViewState.{key}", json.dumps(view))
+        _reply(view=f"#/experiments/{self._experiment}/runs?viewStateShareKey={key}")
 
     def end(self, status: str) -> None:
         self._client.set_terminated(self.parent, status)
@@ -164,7 +198,7 @@ def _listen(requests: "queue.Queue[dict[str, Any]]") -> None:
 def serve() -> None:
     requests: queue.Queue[dict[str, Any]] = queue.Queue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
-    from mlflow import MlflowClient
+    from scalesweep.sweeps.tracking import stores
 
     client = mirror = folder = None
     behind, retry_at = True, 0.0
@@ -173,7 +207,7 @@ def serve() -> None:
         folder = Folder(request["folder"]) if "folder" in request else folder
         try:
             if time.monotonic() >= retry_at or request["do"] == "flush":
-                client = client or MlflowClient()
+                client = client or stores.connect()
                 if folder:
                     mirror = mirror or Mirror(client, Store.open(folder))
                     if behind or request["do"] == "flush":

@@ -29,9 +29,12 @@ class Result:
     tracker: Tracker | None
     failed: bool
     recipe: Recipe | None
+    saved: bool = True
 
 
-def publish(store: Store, tracker: Tracker | None, asked: set[str] | None = None, complete: bool = True) -> Result:
+def publish(
+    store: Store, tracker: Tracker | None, asked: set[str] | None = None, complete: bool = True, save: bool = True
+) -> Result:
     """`asked` are the points whose failures count; by default all."""
     trials = store.trials()
     summary = summarize(trials, store.manifest.price_per_gpu_hour)
@@ -43,6 +46,8 @@ def publish(store: Store, tracker: Tracker | None, asked: set[str] | None = None
     causes = focus.sentences() if focus else {}
     sentences = recipes.answer(recipe, summary, store, causes) if recipe else answer(summary, store.manifest, causes)
     tuned = (recipe, losses(store.folder)) if recipe else None
+    if not save:
+        return Result(store, summary, sentences, None, False, recipe, saved=False)
     predicted = None
     if len(sound(summary).query("device == 'cuda' and gpus == 1").dropna(subset="gradient_mib")):
         predicted = forecast(summary, _PREDICTED_GPUS, store.manifest.price_per_gpu_hour)

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from scalesweep.analysis.diagnosis.flags import FIT, FLAGS, SLOWER, VERIFY, has
+from scalesweep.analysis.diagnosis.flags import DISTURBED, FIT, FLAGS, SLOWER, VERIFY, has
 from scalesweep.analysis.record import profiles, tuning
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, STEPS_SCHEMA, THREADS_SET, TRIAL, Row
@@ -25,7 +25,8 @@ from scalesweep.sweeps.ray.placement import Placement
 from scalesweep.sweeps.tracking.inputs import InputLog
 from scalesweep.trainables.process.trial import Outcome
 from scalesweep.vocabulary.axes import AXES
-from scalesweep.vocabulary.errors import InputError, SweepError, redact
+from scalesweep.vocabulary.errors import InputError, SweepError
+from scalesweep.vocabulary.secrets import is_secret, masked, redact
 
 _SETTLED = ("ok", "oom")  # running again retries every other status
 _COLUMNS = {*FIGURES, *TRIAL, *PROBES, *ENVIRONMENT}
@@ -55,6 +56,7 @@ class Record:
         self.asked = {point.id for point in sweep.points}  # the folder may hold other points, of an earlier grid
         if folder.has(TRIALS):
             self.store = Store.open(folder)
+            self.store.check_steps()
         elif folder.has(SUMMARY) or folder.names("parts"):
             raise InputError(f"{folder} holds results but no {TRIALS}. Restore that file, or give another --out.")
         else:
@@ -62,9 +64,12 @@ class Record:
         measure = {
             f"measure.{key}": float(value) for key, value in asdict(sweep.measure).items() if key != "timeout_seconds"
         }
-        self._identity: dict[str, Any] = {}
-        self.require({"name": sweep.name, "workload": sweep.target.fingerprint(), "pack": sweep.pack} | measure)
-        self.require({f"spelling of {key}": text for key, text in sweep.target.spelling.items()})
+        if any(self.store.manifest.identity.get(key, value) != value for key, value in measure.items()):
+            self.store.manifest = replace(self.store.manifest, refined_at_s=time.time())
+        self._identity: dict[str, Any] = dict(measure)
+        self.require({"name": sweep.name, "workload": sweep.target.fingerprint(), "pack": sweep.pack})
+        spellings = {key: text for key, text in sweep.target.spelling.items() if not is_secret(key.partition("=")[0])}
+        self.require({f"spelling of {key}": text for key, text in spellings.items()})
         self.inputs = InputLog(sweep.target, self.store, bool(self.settled()))
         if changed := self.inputs.changed():
             raise self._unmixable(f"{changed} has changed since they read it")
@@ -98,6 +103,20 @@ class Record:
             or has(row, FIT)
             or (has(row, VERIFY) and name in verified)
         }
+
+    def reusable(self) -> dict[str, Row]:
+        """The same, less those that were disturbed, or are rougher than `measure` has since come to ask."""
+        measure, settled = self._sweep.measure, self.settled()
+        if self._sweep.tunes:  # its plan must find the rows that it has already acted on
+            return settled
+
+        def is_rough(row: Row) -> bool:
+            if row["status"] != "ok" or row["started_at_s"] > self.store.manifest.refined_at_s:
+                return False
+            is_vague = (row["window_margin"] or 1) > measure.tolerance and row["window_s"] < measure.max_seconds
+            return bool(is_vague or row["window_s"] < measure.min_seconds)
+
+        return {name: row for name, row in settled.items() if not is_rough(row) and not has(row, DISTURBED)}
 
     def begin(self) -> None:
         sweep, store = self._sweep, self.store
@@ -158,14 +177,14 @@ class Record:
         point, figures = task.point, outcome.figures
         row: Row = dict.fromkeys(_COLUMNS) | {"started_at_s": time.time()} | self._common
         assert not (undeclared := figures.keys() - _COLUMNS - AXES.keys()), f"no column is declared for {undeclared}"
-        row |= {name: value if name in AXES else _redacted(value) for name, value in point.settings.items()}
+        row |= {name: value if name in AXES else masked(name, value) for name, value in point.settings.items()}
         row |= {name: value for name, value in figures.items() if name in _COLUMNS}
         if point.settings["threads"]:
             row |= {"threads": point.settings["threads"], THREADS_SET: True}
         if row["batch_per_gpu"] == grid.MAX:  # it was never tried
             row["batch_per_gpu"] = None
         status, error = _verdict(task, outcome)
-        flags = outcome.flags + ["packed"] * (self._sweep.pack and outcome.status == "ok")
+        flags = [*outcome.flags, "packed"] if self._sweep.pack and outcome.status == "ok" else list(outcome.flags)
         flags += [task.role] if task.role and status in ("ok", "pruned") else []
         if point.scripted:
             row |= {name: figures[name] for name in AXES if figures.get(name) is not None}
@@ -210,14 +229,6 @@ def _verdict(task: Task, outcome: Outcome) -> tuple[str, str | None]:
     if task.role == FIT and too_large and task.point.settings["batch_per_gpu"] > 1:
         return "pruned", outcome.error
     return outcome.status, outcome.error
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_redacted(each) for each in value]
-    return redact(value) if isinstance(value, str) else value
 
 
 def _steps(row: Row, outcome: Outcome) -> pa.Table:

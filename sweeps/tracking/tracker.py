@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import re
+import shlex
 import subprocess
 import sys
 import threading
@@ -12,9 +13,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from scalesweep.vocabulary.errors import InputError, redact
+import psutil
 
-_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "file", "databricks", "azureml", "arn")
+from scalesweep.vocabulary.errors import InputError
+from scalesweep.vocabulary.secrets import redact
+
+_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "azureml", "arn")
 _SILENCE_SECONDS = 60
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -28,8 +32,12 @@ def resolve(uri: str | None) -> str:
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or "mlflow.db"
     if "://" not in uri and uri.endswith((".db", ".sqlite")):
         return f"sqlite:///{quote(str(Path(uri).expanduser().absolute()), safe='/ ')}"
+    if uri.startswith("file:") and os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() in ("1", "true"):
+        return uri
     if re.split("[:+]", uri)[0] not in _SCHEMES:
-        raise InputError(redact(f"MLflow cannot use '{uri}'. Give http://HOST:PORT, a database URI, or a file.db."))
+        raise InputError(
+            redact(f"MLflow cannot use '{uri}'. Give --mlflow http://HOST:PORT, a database URI, or a file.db.")
+        )
     return uri
 
 
@@ -38,8 +46,10 @@ class Tracker:
         self.uri = redact(uri)
         self.run_ids: dict[str, str] = {}
         self.error: str | None = None
+        self._view = ""  # the page that lists the sweep's points
         self._replies: queue.Queue[dict[str, Any]] = queue.Queue()
         self._requests: queue.Queue[dict[str, Any] | None] = queue.Queue()
+        self._followed = threading.Event()
         ours, theirs = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "scalesweep.sweeps.tracking.mirror", str(theirs)],
@@ -59,6 +69,11 @@ class Tracker:
             for reply in map(json.loads, replies):
                 if "trial" in reply:
                     self.run_ids[reply["trial"]] = reply["run"]
+                self._view = reply.get("view", self._view)
+                if reply.get("done") == "follow":
+                    self._followed.set()
+                if reply.get("done") == "connect":
+                    self.error = reply.get("error")
                 self._replies.put(reply)
         self._replies.put({"error": "its client stopped", "done": None})
 
@@ -71,6 +86,21 @@ class Tracker:
 
     def follow(self, folder: str) -> None:
         self._requests.put({"do": "follow", "folder": folder})
+
+    def wait_until_quiet(self) -> None:
+        """Making a database takes a core for many seconds. A server that does not answer takes none."""
+        process = psutil.Process(self._process.pid)
+        with contextlib.suppress(psutil.Error):
+            process.cpu_percent()
+            for _ in range(2 * _SILENCE_SECONDS):
+                if self._followed.wait(0.5) or process.cpu_percent() < 5:
+                    return
+
+    def directions(self) -> str:
+        """A bare `mlflow ui` would prefer an old mlruns folder."""
+        if self.uri.startswith("http"):
+            return f"{self.uri.rstrip('/')}/{self._view}"
+        return f"run mlflow ui --backend-store-uri {shlex.quote(self.uri)} and open http://127.0.0.1:5000/{self._view}"
 
     def yield_cores(self) -> None:
         """From here on it runs only on cores that a trial leaves idle."""

@@ -1,11 +1,14 @@
+import itertools
+import re
 import subprocess
 import sys
 
 import pytest
 
 from scalesweep.analysis import effects, scaling
-from scalesweep.analysis.diagnosis.flags import SLOWER
+from scalesweep.analysis.diagnosis.flags import FLAGS, SLOWER
 from scalesweep.analysis.report.answer import answer
+from scalesweep.sweeps.config import spec
 from support import made_up
 from support.made_up import around, summary, trials
 
@@ -66,14 +69,14 @@ def test_an_unsound_figure_cannot_win(flag):
 
 
 def test_a_card_that_waits_for_python_is_not_told_to_change_precision():
-    assert "precision: [bf16" in answered(trials([1000], kernel_ms=30.0))["Next"]
+    assert "grid.precision=bf16,fp16" in answered(trials([1000], kernel_ms=30.0))["Next"]
     found = answered(trials([1000], kernel_ms=20.0))
-    assert found["Limit"].startswith("compute") and "batch_per_gpu: 64" in found["Next"]
+    assert found["Limit"].startswith("compute") and "grid.batch_per_gpu=64" in found["Next"]
 
 
 def test_a_remedy_that_the_sweep_tried_is_not_advised():
     reading = trials([1000], kernel_ms=10.0, read_loss=True)
-    assert "read_loss: false" in answered(reading)["Next"]
+    assert "grid.read_loss=false" in answered(reading)["Next"]
     assert "read_loss" not in answered(reading, trials([900], read_loss=False))["Next"]
 
 
@@ -81,8 +84,8 @@ def test_a_script_is_not_advised_what_cannot_reach_it():
     no_loader = trials([1000], kernel_ms=10.0, data=None, replay_host_ms=None)
     assert "as {batch_per_gpu}" in answered(no_loader, scripted=True)["Next"]
     exchanging = trials([1000], gpus=2, replay_alone_ms=10.0, card_memory_gib=5.0)
-    assert "accumulate: 4" in answered(exchanging)["Next"]
-    assert "accumulate: 4" not in answered(exchanging, scripted=True)["Next"]
+    assert "grid.accumulate=4" in answered(exchanging)["Next"]
+    assert "grid.accumulate" not in answered(exchanging, scripted=True)["Next"]
 
 
 def test_a_search_is_said_to_have_measured_afresh_only_if_it_did():
@@ -121,3 +124,54 @@ def test_a_lucky_look_does_not_outrank_the_winner_of_a_search():
 def test_imports_run_one_way(modules, unwanted):
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True)
     assert not unwanted & set(loaded.split())
+
+
+def test_an_efficiency_that_cannot_be_true_is_not_the_headline():
+    found = answered(trials(around(100)), trials(around(402), gpus=2))
+    assert "Gain" not in found and "not known" in found["Scaling"] and "201" not in "".join(found.values())
+
+
+def test_no_ceiling_is_given_for_compute_or_from_a_sliver_of_the_step():
+    assert "at most" not in answered(trials([1000], kernel_ms=25.0))["Limit"]
+    fed = {"replay_device_ms": 0.5, "replay_alone_ms": 0.5, "kernel_ms": 0.5, "wait_ms": 32.0}
+    assert "at most" not in answered(trials([1000], replay_host_ms=0.5, **fed))["Limit"]
+    assert "at most 4,000" in answered(trials([1000], replay_host_ms=8.0, **fed))["Limit"]
+
+
+def test_a_disturbed_repeat_counts_only_where_there_is_no_quiet_one():
+    *quiet, last = trials([100, 102, 30])
+    assert summary([*quiet, last | {"flags": "disturbed"}]).loc[0, ["samples_per_s", "flags"]].tolist() == [101, ""]
+    found = answered(trials(around(50), flags="disturbed"), trials(around(105), gpus=2))
+    assert "1 of 2 points" in found["Disturbed"] and "Gain" not in found and "not known" in found["Scaling"]
+
+
+@pytest.mark.parametrize(("second", "margin", "flagged"), [(50, 0.12, 0), (97, 0.12, 2), (97, 0.06, 0), (50, 0.3, 1)])
+def test_unsteady_is_raised_only_where_it_could_change_the_answer(second, margin, flagged):
+    moving = {"flags": "unsteady", "window_margin": margin}
+    points = summary(trials(around(100), **moving), trials(around(second), workers=2, **moving))
+    assert points["flags"].str.contains("unsteady").sum() == flagged
+
+
+def test_the_rate_with_its_pauses_is_given_beside_the_steady_one():
+    found = answered(trials([1000], checkpoint_ms=8.0, validation_ms=24.0))
+    assert "500 samples/s" in found["In all"] and "38% goes to validation and 12% goes to check" in found["In all"]
+
+
+def test_a_label_names_no_axis_that_was_never_set():
+    points = [trials([100 * gpus], gpus=gpus, workers=0, prefetch_factor=None) for gpus in (1, 2)]
+    assert "null" not in "".join(answered(*points, trials([50], workers=2), trials([60], gpus=2, workers=2)).values())
+
+
+@pytest.mark.parametrize("target", [{"workload": "small-cnn"}, {"command": "python -c pass"}])
+def test_every_setting_that_is_advised_can_be_set(target):
+    fast = dict.fromkeys(["replay_device_ms", "replay_alone_ms", "kernel_ms"], 4.0)
+    limits = [fast | {"replay_host_ms": 4.0, "wait_ms": 28.0}, fast, {"kernel_ms": 4.0}, {}, {"replay_alone_ms": 4.0}]
+    limits.append(limits[0] | {"restart_ms": 27.0, "workers": 2})
+    tried = [{}, {"card_memory_gib": 5.0}, {"card_memory_gib": 5.0, "cuda_graphs": True, "precision": "bf16"}]
+    tried += [{"pin_memory": True, "strategy": "dp"}, {"sync_batchnorm": True}]
+    texts = list(FLAGS.values())
+    for limit, settings in itertools.product(limits, tried):
+        texts.append(answered(trials([2000], gpus=2, **limit | settings), scripted="command" in target)["Next"])
+    advised = {found for text in texts for found in re.findall(r"--set (\S+?)[.,]?(?: |$)", text)}
+    assert len(advised) >= 14 and not any("Try " in text for text in texts[len(FLAGS) :])
+    assert all(spec.load(target, {}, [assignment]).points for assignment in advised)

@@ -20,10 +20,11 @@ from ray.cluster_utils import Cluster
 from scalesweep.analysis import load
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.store import Store
+from scalesweep.analysis.scale.links import resolve
 from scalesweep.sweeps.config import spec
 from scalesweep.sweeps.ray import shipping
-from scalesweep.trainables.process.host import free_port
-from support import BRIEF, HERE, KNOWN, ROOT, SCALESWEEP, alive, notes, scalesweep, until, write_sweep
+from scalesweep.trainables.process.host import free_port, threads
+from support import BRIEF, HERE, KNOWN, ROOT, SCALESWEEP, alive, heed_ctrl_c, notes, scalesweep, until, write_sweep
 from support.services import mlflow_server, runs, serving
 
 SMALL = {"num_cpus": 1, "object_store_memory": 2**27}
@@ -55,11 +56,6 @@ def empty_store(tmp_path_factory):
     path = tmp_path_factory.mktemp("store") / "mlflow.db"
     subprocess.run([sys.executable, "-c", f"import mlflow; mlflow.MlflowClient('sqlite:///{path}')"], cwd=path.parent)
     return path
-
-
-def heed_ctrl_c():
-    """Tests started in a shell's background ignore SIGINT, and their children would inherit that."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @pytest.fixture
@@ -197,6 +193,9 @@ def test_results_go_to_s3_and_resume_from_there(run, tmp_path, monkeypatch):
         out = f"s3://me:hunter2@sweeps/mine?region=us-east-1&scheme=http&endpoint_override={url[7:]}"
         first, again = run("--out", out), run("--out", out)
         assert "0 trials to run" in again.stderr and "hunter2" not in first.stdout + first.stderr
+        s3 = boto3.client("s3", endpoint_url=url, region_name="us-east-1")
+        assert not [each for each in s3.list_objects(Bucket="sweeps")["Contents"] if ".upload" in each["Key"]]
+        s3.put_object(Bucket="sweeps", Key="mine/parts/interrupted-0.parquet", Body=b"")
         assert list(load(out)["status"]) == ["ok", "ok"] and len(runs(tmp_path)[2]) == 2
 
 
@@ -214,6 +213,51 @@ def test_ray_job_submit_runs_a_script_across_nodes(cluster, tmp_path, empty_stor
         ["train", "ok", 2, 8]
     ]
     assert "said:" in next(tmp_path.glob("out/logs/*")).read_text()
+
+
+def test_the_single_thread_that_ray_submit_exports_is_not_taken_for_the_users(run, cluster, tmp_path):
+    write_sweep(tmp_path)
+    larger = cluster.add_node(**SMALL | {"num_cpus": 2})
+    try:
+        run(env=os.environ | {"OMP_NUM_THREADS": "1"})
+    finally:
+        cluster.remove_node(larger)
+    assert list(trials(tmp_path)["threads"]) == [threads(1)]
+
+
+def test_links_are_measured_within_and_between_nodes(cluster, tmp_path):
+    larger = cluster.add_node(**SMALL | {"num_cpus": 2})
+    try:
+        done = scalesweep("links", "--address", cluster.address, cwd=tmp_path)
+    finally:
+        cluster.remove_node(larger)
+    assert done.returncode == 0 and "4 CPU ranks on 3 node(s)" in done.stderr, done.stderr
+    links = resolve(tmp_path / "links.json")
+    assert links.device == "cpu" and len(links.within.bytes_per_s) == len(links.between.bytes_per_s) == 4
+    assert links.seconds(2**26, 4, 3, 2**26) > links.seconds(2**12, 4, 3, 2**12) > 0
+
+
+def test_longer_windows_refine_a_stored_sweep(run, tmp_path):
+    write_sweep(tmp_path, diagnose=True)
+    run()
+    longer = ["--set", "measure.min_seconds=1.5", "--set", "measure.max_seconds=2"]
+    assert "1 trials to run" in run(*longer).stderr
+    (row,) = trials(tmp_path).itertuples()
+    assert row.window_s >= 1.5 and row.replay_host_ms > 0 and len(runs(tmp_path)[2]) == 1
+    assert "0 trials to run" in run(*longer).stderr
+
+
+def test_a_disturbed_trial_is_measured_again_and_marked(run, tmp_path):
+    write_sweep(tmp_path, measure=BRIEF | {"min_seconds": 1.5, "max_seconds": 1.5})
+    busy = [subprocess.Popen(["nice", "sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
+    try:
+        done = run()
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait()
+    assert "measured again" in done.stderr and "\nDisturbed" in done.stdout
+    assert trials(tmp_path).at[0, "other_cores"] > 0.7 * len(busy) and "1 trials to run" in run().stderr
 
 
 def test_a_workload_that_cannot_be_imported_stops_the_sweep(run, tmp_path):

@@ -69,3 +69,11 @@ def test_no_batch_runs_that_is_larger_than_one_out_of_memory():
     ran = sorted((t.point.settings["precision"], t.point.settings["batch_per_gpu"]) for t in tasks if not t.pruned)
     assert ran == [("bf16", 8)] * 2 + [("bf16", 16)] * 2 + [("bf16", 32)] + [("fp32", 8)] * 2 + [("fp32", 16)]
     assert sum(bool(task.pruned) for task in tasks) == 3
+
+
+def test_cards_that_ray_gives_one_type_are_never_mixed():
+    small, large = (Shape(2, 8, "A100", f"A100 ({gib} GiB)") for gib in (40, 80))
+    nodes = Nodes({small: 2, large: 1}, "cuda", pack=False)
+    settings = {"gpus": 2, "accelerator": "A100", "nodes": None, "strategy": "ddp"}
+    assert [nodes.take(settings).shapes for _ in range(2)] == [(small,)] * 2 and nodes.take(settings) is None
+    assert nodes.unused == {large.card} and nodes.why_not(settings | {"gpus": 6})

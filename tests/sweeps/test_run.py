@@ -1,17 +1,23 @@
 """One sweep through the command line, an embedded Ray and an SQLite store, seen from every side."""
 
+import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pandas as pd
+import psutil
 import pyarrow.parquet as pq
 import pytest
+import sqlalchemy
+from mlflow import MlflowClient
+from mlflow.store.tracking.dbmodels.initial_models import Base as first_tables
 
-from support import KNOWN, ROOT, scalesweep, write_sweep
+from support import KNOWN, ROOT, SCALESWEEP, alive, heed_ctrl_c, scalesweep, until, write_sweep
 from support.services import browser, mlflow_server, runs
 
 WORKLOAD = """
@@ -76,13 +82,14 @@ def test_files_carry_their_format_version_and_no_password(swept):
     texts = [swept.done.stdout, swept.done.stderr, swept.trials.to_csv(), (swept.out / "report.html").read_text()]
     texts += [log.read_text() for log in swept.out.glob("logs/*")]
     assert not any("hunter2" in text for text in texts) and "me:***@db" in "".join(texts[4:])
+    assert not any(b"hunter2" in path.read_bytes() for path in swept.out.glob("traces/*"))
 
 
 def test_piped_output_is_plain_and_opens_with_the_answer(swept):
     assert swept.done.stdout.strip().startswith("Fastest") and "efficiency" in swept.done.stdout
     assert str(swept.out) in swept.done.stdout and "\x1b" not in swept.done.stdout + swept.done.stderr
     lines = [line for line in swept.done.stderr.splitlines()[1:] if "authentication token" not in line]
-    assert all(re.match(r"\[\d+/\d+\] |mine: ", line) for line in lines) and "left" in lines[1]
+    assert all(re.match(r"\[\d+/\d+\] |mine: |Other processes", line) for line in lines) and "left" in lines[1]
 
 
 def test_mlflow_mirrors_the_trials(swept):
@@ -98,17 +105,24 @@ def test_mlflow_mirrors_the_trials(swept):
             assert run.data.metrics["samples_per_s"] == trial.samples_per_s
             assert len(client.get_metric_history(run.info.run_id, "curve/step_ms")) > 10
     artifacts = {each.path for each in client.list_artifacts(parent.info.run_id)}
-    assert artifacts == {"trials.parquet", "summary.parquet", "steps.parquet", "report.html"}
+    tables = {f"{name}.parquet" for name in ("trials", "summary", "steps", "findings", "lines")}
+    assert artifacts == {*tables, "report.html", "traces"}
 
 
-def test_a_bare_mlflow_ui_shows_the_runs_and_the_report(swept, tmp_path):
+def test_the_printed_link_lists_the_points_and_mlflow_shows_the_report(swept, tmp_path):
     _, parent, _ = runs(swept.folder)
     with mlflow_server(swept.folder) as (url, _), browser() as page:
         page.route(lambda address: not address.startswith((url, "blob:", "data:")), lambda route: route.abort())
         experiment = f"{url}/#/experiments/{parent.info.experiment_id}"
-        page.goto(f"{experiment}/runs")
-        page.locator(f"a[href*='{parent.info.run_id}']").first.wait_for(timeout=90_000)
+        page.set_viewport_size({"width": 2400, "height": 900})
+        page.goto(url + re.search(r"open http://127.0.0.1:5000(\S+)", swept.done.stdout)[1])
+        rates = page.locator(".ag-cell[col-id*='point_samples_per_s']")
+        rates.nth(2).wait_for(timeout=90_000)
         page.screenshot(path=tmp_path / "runs.png")
+        points = swept.summary[swept.summary["status"] == "ok"]
+        assert list(map(float, rates.all_inner_texts())) == pytest.approx(list(points["samples_per_s"]), rel=1e-2)
+        assert page.locator(".ag-cell[col-id$='limit']").all_inner_texts() == list(points["bottleneck"])
+        assert {"gpus", "efficiency"} <= set(page.inner_text(".ag-header").split())
         page.goto(f"{experiment}/runs/{parent.info.run_id}/artifacts/report.html")
         report = page.frame_locator("iframe")
         assert "samples/s" in report.locator("#answer").inner_text(timeout=90_000)
@@ -138,13 +152,69 @@ def test_a_sweep_matches_itself(swept):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [("measure.tolerance=0.2", "measure.tolerance was 0.05"), (f"workload={KNOWN}:faulty", "workload code")],
+    [("pack=true", "pack was False"), (f"workload={KNOWN}:faulty", "workload code")],
 )
 def test_a_changed_sweep_is_refused_with_nothing_lost(swept, change, words):
     before = (swept.out / "trials.parquet").read_bytes()
     arguments = ["--set", change, "--set", "params={}", "--set", "exclude=[]"]
     done = scalesweep("run", "mine.yaml", *arguments, cwd=swept.folder)
     assert done.returncode == 2 and words in done.stderr and (swept.out / "trials.parquet").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["steps.parquet", "trials.parquet", "traces/*.json", "parts/x-0.parquet"])
+def test_a_damaged_file_is_named(swept, tmp_path, name):
+    copy = shutil.copytree(swept.out, tmp_path / "copy")
+    (copy / "parts").mkdir(exist_ok=True)
+    path = next(copy.glob(name), copy / name)
+    path.write_bytes((path if path.exists() else copy / "steps.parquet").read_bytes()[:200])
+    commands = [["report", copy], ["run", "mine.yaml", "--out", copy]]
+    for arguments in commands if name == "steps.parquet" else commands[:1]:
+        done = scalesweep(*arguments, cwd=swept.folder)
+        assert done.returncode == 2 and f"{path} cannot be read" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_read_only_folder_still_gives_its_answer(swept):
+    script = 'mount --bind -o ro "$0" "$0" && exec "$@"'
+    command = ["unshare", "-rm", "sh", "-c", script, swept.out, *SCALESWEEP, "report", swept.out]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.splitlines()[:3] == swept.done.stdout.splitlines()[:3], done.stderr
+    assert "cannot be written" in done.stderr
+
+
+def test_another_mlflows_database_is_left_as_it_is(swept, tmp_path):
+    copy, database = shutil.copytree(swept.out, tmp_path / "copy"), tmp_path / "old.db"
+    engine = sqlalchemy.create_engine(f"sqlite:///{database}")
+    first_tables.metadata.create_all(engine)
+    engine.dispose()
+    before = database.read_bytes()
+    done = scalesweep("report", copy, "--mlflow", database, cwd=tmp_path)
+    assert done.returncode == 1 and "another MLflow version's" in done.stderr and database.read_bytes() == before
+
+
+def test_an_experiment_that_a_server_made_takes_files_from_a_direct_client(swept, tmp_path):
+    copy = shutil.copytree(swept.out, tmp_path / "copy")
+    client = MlflowClient(f"sqlite:///{shutil.copy(swept.folder / 'mlflow.db', tmp_path)}")
+    client.rename_experiment(client.get_experiment_by_name("mine").experiment_id, "earlier")
+    client.create_experiment("mine", "mlflow-artifacts:/7")  # as a server places it
+    assert scalesweep("report", copy, "--mlflow", "mlflow.db", cwd=tmp_path).returncode == 0
+    assert (tmp_path / f"mlartifacts/7/{runs(tmp_path)[1].info.run_id}/artifacts/report.html").is_file()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_ray_starts_is_answered_and_leaves_no_process(tmp_path, swept, stop):
+    shutil.copy(swept.folder / "mlflow.db", tmp_path)
+    options = {"stderr": subprocess.PIPE, "text": True, "preexec_fn": heed_ctrl_c}
+    with subprocess.Popen([*SCALESWEEP, "run", write_sweep(tmp_path)], cwd=tmp_path, **options) as driver:
+
+        def family():
+            found = psutil.Process(driver.pid).children(recursive=True)
+            with contextlib.suppress(psutil.Error):
+                return any("agent" in " ".join(each.cmdline()[:3]) for each in found) and found
+
+        started = until(family)
+        driver.send_signal(stop)
+        assert "Interrupted" in driver.communicate()[1] and driver.returncode == 130
+    until(lambda: not any(alive(each.pid) for each in started), 5)
 
 
 def test_an_installed_wheel_inits_and_runs_beside_the_users_own_modules(tmp_path):

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scalesweep.sweeps.config import command, spec, yaml_text
-from scalesweep.vocabulary.errors import InputError, redact
+from scalesweep.sweeps.tracking import tracker
+from scalesweep.vocabulary.errors import InputError
 from support import scalesweep
 
 CLEAN = """\
@@ -178,10 +179,32 @@ def test_a_value_stays_one_argument(value):
     assert command.fill(["--x={x}", "{{x}}", '{"a": 1}'], {"param_x": value}) == (f"--x={value}", "{x}", '{"a": 1}')
 
 
-def test_passwords_are_hidden():
-    assert redact("at mysql+pymysql://me:p@ss/w@db:3306/x now") == "at mysql+pymysql://me:***@db:3306/x now"
-    assert redact("postgresql://db/x?user=me&password=abc") == "postgresql://db/x?user=me&password=***"
-    assert redact("http://host:5000/path") == "http://host:5000/path"
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("name: модель".encode("cp1251"), "line 1: this is not UTF-8"),
+        ("name: [\u201ca, b\u201d]", "curly quote is not closed"),
+        ("a: [" + "1, " * 100_000 + "]", "limit of 256 KiB"),
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "aliases"),
+        ("a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)), "aliases"),
+        ("a: &a [*a]", "not YAML text"),
+        ("a" + " " * 200_000 + "b", "not a sweep"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_cannot_be_read_safely_is_refused(load, text, words):
+    with pytest.raises(InputError, match=words):
+        load(text)
+
+
+def test_curly_quotes_inside_text_stay(load):
+    assert load(CLEAN + 'name: "a \u201cb\u201d, c"').name == "a \u201cb\u201d, c"
+
+
+@pytest.mark.parametrize("uri", ["file:./mlruns", "databricks", "databricks://profile"])
+def test_an_mlflow_address_that_would_log_nothing_is_refused(uri):
+    with pytest.raises(InputError, match="MLflow cannot use"):
+        tracker.resolve(uri)
 
 
 def test_bad_input_exits_2_without_a_traceback_or_a_trace_on_disk(tmp_path):

@@ -215,3 +215,46 @@ def test_validation_keeps_its_own_batch(script, manner):
     outcome = script(code, batch_per_gpu=8)
     assert outcome.figures["batch_per_gpu"] == 8
     assert said(outcome)[-1] == {"trained": 8, "validated": [6, 6], "count": 2}
+
+
+def test_debugging_switches_the_collector_and_fetching_are_axes(script):
+    code = """
+        torch.autograd.set_detect_anomaly(True)
+        torch.use_deterministic_algorithms(True)
+        rows = TensorDataset(torch.arange(16_000.0).view(-1, 4), torch.arange(4000))
+        rows = torch.utils.data.Subset(rows, range(1, 4000, 2))
+        model = Net()
+        optimizer = sgd(model)
+        for x, y in DataLoader(rows, 2):
+            model(x).sum().backward()
+            optimizer.step()
+            say(
+                anomaly=torch.is_anomaly_enabled(), exact=torch.are_deterministic_algorithms_enabled(),
+                frozen=gc.get_freeze_count() > 1000, batch=[x.tolist(), y.tolist(), str(y.dtype)],
+            )
+        """
+    settings = {"detect_anomaly": False, "deterministic": False, "gc_freeze": True, "batched_fetch": True}
+    plain, changed = script(code), script(code, **settings)
+    assert all(plain.figures[axis] != changed.figures[axis] == value for axis, value in settings.items())
+    before, after = said(plain)[2], said(changed)[2]
+    assert after == {"anomaly": False, "exact": False, "frozen": True, "batch": before["batch"]} and before["anomaly"]
+
+
+def test_fp32_overrules_the_newer_switch_for_tf32(script):
+    code = """
+        torch.backends.fp32_precision = "tf32"
+        say(convolutions=torch.backends.cudnn.conv.fp32_precision, matmuls=torch.backends.cuda.matmul.fp32_precision)
+        train()
+        """
+    outcome = script(code, precision="fp32")
+    assert outcome.figures["precision"] == "fp32" and "tf32" not in said(outcome)[0].values()
+
+
+def test_fsdp2s_own_mixed_precision_is_seen(script):
+    code = """
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        dist.init_process_group("gloo")
+        train(fully_shard(Net(4, 2), mp_policy=MixedPrecisionPolicy({"bf16": torch.bfloat16}[sys.argv[1]])))
+        """
+    outcome = script(code, "torchrun train.py {precision}", gpus=2, precision="bf16")
+    assert (outcome.status, outcome.figures["precision"], outcome.figures["strategy"]) == ("ok", "bf16", "fsdp")

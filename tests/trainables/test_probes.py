@@ -23,7 +23,8 @@ def test_planted_causes(trial, function, params, cure, grid, verdict):
     print(f"{verdict}: {sick['bottleneck']}, ceiling {sick['ceiling']:.1f}, cured {cured['samples_per_s']:.1f}")
     assert sick["bottleneck"] == verdict
     assert sick["ceiling"] == pytest.approx(cured["samples_per_s"], rel=0.1)
-    assert sum(sick[part] for part in ("input", "transfer", "host", "compute", "communication")) == pytest.approx(1)
+    if cure in ("exchange_s", "host_s"):  # a planted cost that hides behind nothing
+        assert sick[verdict] * sick["step_ms"] == pytest.approx(1000 * params[cure], rel=0.25)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,9 @@ class Model:
     def is_compiled(self) -> bool:
         return self.was_compiled or hasattr(self.inner, "_orig_mod") or hasattr(self.inner, "_is_compiled_in_place")
 
+    def inner_name(self, name: str) -> str:
+        return name if self.inner is self.module else f"{name}.module"
+
     def wrap_inner(self, wrap: Callable[[Function], Function]) -> None:
         """For what must happen inside DDP."""
         if self.inner is self.module:

@@ -48,6 +48,18 @@ def require_cuda() -> None:
         ) from error
 
 
+def missing_kernels(capability: tuple[int, int] | None, architectures: str | None) -> Invalid | None:
+    """`architectures` are those that torch was built for, such as "sm_75 sm_80 compute_120"."""
+    built = [divmod(int(number), 10) for number in re.findall(r"_(\d+)", architectures or "")]
+    if not capability or not built or tuple(capability) >= min(built):
+        return None
+    return Invalid(
+        f"torch {torch.__version__} has no kernels for this card, whose compute capability is {capability[0]}."
+        f"{capability[1]}. Install a build that has: pip install --force-reinstall "
+        '"torch<2.15" torchvision --index-url https://download.pytorch.org/whl/cu126'
+    )
+
+
 def is_out_of_memory(output: str) -> bool:
     return any(sign in output.lower() for sign in _OUT_OF_MEMORY)
 

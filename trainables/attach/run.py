@@ -52,6 +52,9 @@ class Run:
         self._saved = False
         self._born = time.monotonic()
         self._started = 0, 0.0  # an early step, and the time from the import of torch to its end
+        built_for = torch._C._cuda_getArchFlags() if brief.capability and torch.backends.cuda.is_built() else None
+        if error := reporting.missing_kernels(brief.capability, built_for):
+            self.abort(error)
         self.origins = origins.watch(self) if self.job.profile or self.job.kind == VERIFY else {}
         if self.job.profile:
             lines.prepare()

@@ -132,10 +132,8 @@ def observe(run: Run) -> str | None:
 
 
 def paste(run: Run, sites: Sites, place: str) -> list[Edit]:
-    batch, move = (
-        run.seen.get("cache", (None, None))[1],
-        '.to("cuda")' * (place == "device" and run.job.device == "cuda"),
-    )
+    _, batch = run.seen.get("cache", (None, None))
+    move = '.to("cuda")' if place == "device" and run.job.device == "cuda" else ""
     members = batch.values() if hasattr(batch, "keys") else batch
     if isinstance(batch, torch.Tensor):
         held = f"torch.cat(parts){move}"

@@ -59,7 +59,7 @@ def observe(run: Run) -> bool:
 
 
 def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
-    compiled = [(model, name + ".module" * (model.inner is not model.module)) for model, name in sites.models()]
+    compiled = [(model, model.inner_name(name)) for model, name in sites.models()]
     return [
         edit
         for model, name in compiled

@@ -234,5 +234,5 @@ def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
         if model in run.seen.get("needs_our_graphs", ()):
             return []
         edits += sites.before_training(_PASTE, model)
-        edits += sites.before_training(f"use_cuda_graphs({name}{'.module' * (model.inner is not model.module)})", model)
+        edits += sites.before_training(f"use_cuda_graphs({model.inner_name(name)})", model)
     return edits

@@ -150,7 +150,7 @@ class _Notes:
         figures = reporting.describe(run.clock.device) | levers.observe(run) | self._samples()
         figures["edits"] = json.dumps([(axis, asdict(edit)) for axis, edit in levers.paste(run, self._sites)])
         streams = [each.name.rpartition("-")[0] for each in Path(run.brief.mailbox).glob("stream-*")]
-        flags = run.flags + [_SHARED] * (len(set(streams)) < len(streams))
+        flags = [*run.flags, _SHARED] if len(set(streams)) < len(streams) else run.flags
         run.send(Report(run.rank, figures=figures, flags=flags, losses=curve, gpus=run.ledger.cards))
         reporting.linger()
 

@@ -21,7 +21,7 @@ def share(args: Any, kwargs: Any) -> float | None:
         return None
     filler = (given == 0).all(2) if given.is_floating_point() else given == given[:, -1].cpu().mode().values.item()
     runs = filler.flip(1).int().cumprod(1).sum(1)
-    return float((runs * (runs > 1)).sum() / filler.numel())
+    return float(runs[runs > 1].sum() / filler.numel())
 
 
 def site(loader: Any) -> Site | None:

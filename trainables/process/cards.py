@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import os
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -68,19 +70,74 @@ class _Sample:
     processes: int
 
 
+def is_occupied(used_gib: float, utilization: float) -> bool:
+    """A desktop holds a little memory, and the utilization of the trial before lingers for a second."""
+    return used_gib > 2 or (used_gib > 0.25 and utilization > 10)
+
+
+def _handle(card: str) -> Any:
+    if card.isdigit():
+        return _ask(pynvml.nvmlDeviceGetHandleByIndex, int(card))
+    return _ask(pynvml.nvmlDeviceGetHandleByUUID, card)
+
+
+def _kind(card: str) -> str:
+    if (handle := _handle(card)) is None or (memory := _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)) is None:
+        return ""
+    return f"{_ask(pynvml.nvmlDeviceGetName, handle)} ({memory.total / 2**30:.0f} GiB)"
+
+
+def kind() -> str:
+    """Of this node's cards: the commonest."""
+    return statistics.mode([_kind(str(card)) for card in range(_ask(pynvml.nvmlDeviceGetCount) or 1)])
+
+
+def capability(card: str) -> tuple[int, int] | None:
+    return (handle := _handle(card)) and _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+
+
+def _distance(one: str, other: str) -> int:
+    """0 over NVLink, and else how far up the machine's tree they meet."""
+    handles = _handle(one), _handle(other)
+    if None in handles:
+        return 0
+    if _ask(pynvml.nvmlDeviceGetP2PStatus, *handles, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK:
+        return 0
+    return int(_ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, *handles) or 0)
+
+
+def choose(
+    cards: Sequence[str],
+    count: int,
+    distance: Callable[[str, str], int] = _distance,
+    kind: Callable[[str], str] = _kind,
+) -> tuple[str, ...]:
+    """The same cards each time, in whatever order Ray gives them: of the commonest kind, and the closest together."""
+    ordered = sorted(cards, key=lambda card: (len(card), card))
+    if len(ordered) <= count:
+        return tuple(ordered)
+    kinds, apart = {card: kind(card) for card in ordered}, functools.cache(distance)
+    usual = statistics.mode(kinds.values())
+
+    def cost(group: tuple[str, ...]) -> tuple[int, int]:
+        return sum(kinds[card] != usual for card in group), sum(
+            itertools.starmap(apart, itertools.combinations(group, 2))
+        )
+
+    return min(itertools.combinations(ordered, count), key=cost)
+
+
 class CardWatch:
     """Samples a trial's cards from outside its ranks."""
 
     def __init__(self, cards: Sequence[str]) -> None:
-        handles = [
-            _ask(pynvml.nvmlDeviceGetHandleByIndex, int(card))
-            if card.isdigit()
-            else _ask(pynvml.nvmlDeviceGetHandleByUUID, card)
-            for card in dict.fromkeys(cards)
-        ]
-        self._handles = [handle for handle in handles if handle is not None]
+        self._handles = [handle for handle in map(_handle, dict.fromkeys(cards)) if handle is not None]
         self._samples: list[_Sample] = []
-        self._occupied = self._processes() > 0
+        # NVML lists no process of another container, but its memory and its work show before ours begins.
+        memory = self._each(lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2))
+        self._others_gib = max((each.used / 2**30 for each in memory), default=None)
+        working = max((each.gpu for each in self._each(pynvml.nvmlDeviceGetUtilizationRates)), default=0)
+        self._occupied = self._processes() > 0 or is_occupied(self._others_gib or 0, working)
 
     def _each(self, query: Callable[..., Any]) -> list[Any]:
         answers = [_ask(query, handle) for handle in self._handles]
@@ -96,7 +153,7 @@ class CardWatch:
         energy = self._each(pynvml.nvmlDeviceGetTotalEnergyConsumption)
         now = time.monotonic()
         power = [] if energy else self._each(pynvml.nvmlDeviceGetPowerUsage)
-        reasons = self._each(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
+        reasons = self._each(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
         self._samples.append(
             _Sample(
                 now,
@@ -123,8 +180,10 @@ class CardWatch:
             "driver": _ask(pynvml.nvmlSystemGetDriverVersion),
             "card_memory_gib": min(card.total for card in memory) / 2**30 if memory else None,
             "gpu_utilization_percent": sum(rates) / len(rates) if rates else None,
+            "other_card_gib": self._others_gib,
             "power_w": sum(powers) / len(powers) if powers else None,
         }
         # Process ids mean nothing across containers, so count instead.
         busy = self._occupied or any(sample.processes > ranks for sample in inside)
-        return figures, ["card_busy"] * busy + ["throttled"] * any(sample.throttled for sample in inside)
+        raised = {"card_busy": busy, "throttled": any(sample.throttled for sample in inside)}
+        return figures, [flag for flag, is_raised in raised.items() if is_raised]

@@ -17,7 +17,7 @@ from scalesweep.trainables import limits
 from scalesweep.trainables.attach.reporting import is_out_of_memory, is_too_large
 from scalesweep.trainables.job import Brief, Job, NodeResult, Report, Seat
 from scalesweep.trainables.process import command, host
-from scalesweep.trainables.process.cards import CardWatch
+from scalesweep.trainables.process.cards import CardWatch, capability
 from scalesweep.trainables.process.cores import CoreWatch
 from scalesweep.trainables.process.launch import launch
 from scalesweep.trainables.process.shield import Shield, caches
@@ -41,7 +41,10 @@ class Supervisor:
         self._faults: list[Report] = []
         self.meters = Meters(self._mailbox, job.measure)
         self._shield = Shield(job, self._mailbox) if job.command and not job.side_effects else None
-        brief = Brief(job, seat, 0, str(self._mailbox), self._shield.backups if self._shield else None, _SAMPLER)
+        oldest = min(filter(None, map(capability, seat.cards)), default=None)
+        brief = Brief(
+            job, seat, 0, str(self._mailbox), self._shield.backups if self._shield else None, _SAMPLER, oldest
+        )
         self._ranks, self._outputs = launch(brief, self._shield)
         self._first_rank = min(self._ranks.values())
 
@@ -88,7 +91,8 @@ class Supervisor:
             self._faults.append(Report(rank, "relaunch", mode=mode))
             return
         if code < 0:
-            what = f"Rank {rank} was killed by {signal.Signals(-code).name}" + " for lack of host memory" * starved
+            what = f"Rank {rank} was killed by {signal.Signals(-code).name}"
+            what += " for lack of host memory" if starved else ""
         elif code:
             what = f"Rank {rank} exited with status {code}"
         else:
@@ -134,7 +138,7 @@ class Supervisor:
         window = measured[0].window if measured else (0, 0)
         figures, flags = self._cards.result(window, len(self._seat.cards))
         used, disturbed = self._cores.result(window, self._job.settings["gpus"] // self._seat.nodes)
-        figures, flags = figures | used, flags + disturbed
+        figures, flags = figures | used | {"cards": ",".join(self._seat.cards) or None}, flags + disturbed
         log = "".join(f"--- rank {number} ---\n{text}" for number in self._outputs if (text := self._log(number)))
         traces = Traces(self._mailbox, self._began)
         self.meters.close()

@@ -22,7 +22,7 @@ from scalesweep.trainables.timing.window import (
     warm_up,
 )
 
-_GIVE_UP_SECONDS = 0.3
+_GIVE_UP_SECONDS, _UNSTEADY = 0.3, 0.05
 
 
 class Meter:
@@ -101,7 +101,7 @@ class Meter:
         if self._flags and (rhythm.epoch or 0) * window.step_s < measure.max_seconds and not late:
             return False, False  # a real restart is within reach
         if window.margin > measure.tolerance:
-            self._flags.append("unsteady")
+            self._flags += ["unsteady"] if window.margin > _UNSTEADY else []
             if not late:
                 return False, False
         return False, bool(window.seconds >= measure.min_seconds or (late and short))

@@ -1,0 +1,153 @@
+"""A planted cost is found at its line, and expected work is not."""
+
+import pytest
+
+from scalesweep.trainables.probes.sampler import Sampler
+
+LOOP = """
+    optimizer = sgd(model)
+    for step, batch in enumerate(batches, 1):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    """
+PLAIN = "\n    model, batches = nn.Linear(4, 1), loader(4, 400_000)"
+# Its forward pass is a wait that builds the graph, so it is expected work of known length.
+SLOW = """
+    class Wait(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+
+        @staticmethod
+        def backward(context, gradient):
+            time.sleep(0.02)
+            return gradient
+
+    class Slow(nn.Linear):
+        def forward(self, x):
+            return Wait.apply(super().forward(x.to(device)))
+
+    model, batches = Slow(4, 1, device=device), loader(4, 400_000)
+    """
+
+
+@pytest.fixture
+def profiled(script):
+    def run(code, **options):
+        outcome = script(code, probe=True, job={"profile": True}, measure={"min_seconds": 1}, **options)
+        assert not {"probes_failed", "not_sampled"} & set(outcome.flags)
+        return outcome.figures
+
+    return run
+
+
+def first(figures, kind):
+    found = figures["findings"][0]
+    assert found["kind"] == kind and found["code"].endswith("# cause"), figures["findings"]
+    return found
+
+
+def test_a_cause_of_no_known_kind_gets_its_line_its_call_and_its_bound(profiled):
+    figures = profiled(SLOW + "import threading" + LOOP + "    threading.Event().wait(0.03)  # cause")
+    found = first(figures, "line")
+    assert (found["file"], found["gain_measured"]) == ("train.py", False) and found["call"].startswith("threading.")
+    assert found["share"] == pytest.approx(0.57, abs=0.1) and found["gain"] == pytest.approx(1 / (1 - found["share"]))
+    assert len(figures["findings"]) == 1
+    assert sum(row["ms"] for row in figures["lines"] if row["part"] == "backward") == pytest.approx(21, rel=0.3)
+
+
+def test_expected_work_and_a_cheap_read_are_no_finding(profiled):
+    figures = profiled(SLOW + LOOP + "    model.weight.sum().item()")
+    assert figures["findings"] == [] and figures["synced_norms"] == 0 and figures["buckets"].count("[") == 2
+
+
+def test_a_line_in_a_loaders_worker(profiled):
+    code = """
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 10**6
+
+        def __getitem__(self, index):
+            time.sleep(0.01)  # cause
+            return torch.ones(4)
+
+    model, batches = nn.Linear(4, 1), DataLoader(Rows(), 4, num_workers=1)"""
+    found = first(profiled(code + LOOP), "loading")
+    assert found["share"] > 0.7 and "workers" in found["detail"]
+
+
+def test_a_line_on_the_one_rank_that_holds_up_the_others(profiled):
+    code = SLOW + LOOP + "    time.sleep(0.04 * dist.get_rank())  # cause"
+    found = first(profiled(code, gpus=2), "line")
+    assert found["rank"] == 1 and "holds up the others" in found["detail"]
+
+
+def test_a_forward_pass_that_loops_over_its_samples(profiled):
+    code = """
+    class OneByOne(nn.Linear):
+        def forward(self, x):
+            return torch.stack([(row * self.weight).sum() for row in x])  # cause
+
+    model, batches = OneByOne(4, 1), DataLoader([torch.rand(400, 4)] * 10**5, None)"""
+    first(profiled(code + LOOP), "loop")
+
+
+@pytest.mark.parametrize(
+    ("kind", "code"),
+    [
+        ("anomaly", PLAIN + "\n    torch.autograd.set_detect_anomaly(True)  # cause" + LOOP),
+        ("collection", PLAIN + LOOP + "    gc.collect()  # cause"),
+        (
+            "rows",
+            """
+    model = nn.Linear(4, 1)
+    model.register_forward_pre_hook(lambda _, given: given[0][0])
+    batches = DataLoader(TensorDataset(torch.rand(4_000_000, 4)), 2000)  # cause"""
+            + LOOP,
+        ),
+    ],
+    ids=lambda value: value[:10].strip(),
+)
+def test_a_fix_that_a_lever_can_try_is_measured(profiled, kind, code):
+    found = first(profiled(code), kind)
+    assert found["gain_measured"] and found["gain"] > 1.3
+
+
+def test_padding_is_counted_and_traced_to_the_collate_function(profiled):
+    code = (
+        SLOW
+        + """
+    def collate(rows):
+        return torch.stack([nn.functional.pad(row, (0, 40 - len(row))) for row in rows])  # cause
+
+    model = nn.Sequential(nn.Embedding(9, 4), model)
+    batches = DataLoader([torch.ones(10, dtype=torch.int64)] * 10**5, 4, collate_fn=collate)"""
+    )
+    figures = profiled(code + LOOP)
+    assert figures["padding_share"] == 0.75 and first(figures, "padding")["share"] > 0.6
+
+
+def test_checkpoints_are_charged_to_each_step(profiled):
+    code = SLOW + "Late = type('Late', (), {'__getstate__': lambda _: time.sleep(0.1)})" + LOOP
+    figures = profiled(code + "    step % 5 or torch.save(Late(), 'checkpoint.pt')  # cause")
+    assert figures["checkpoint_ms"] == pytest.approx(20, rel=0.2) and figures["step_ms"] < 30
+    assert first(figures, "checkpoint")["share"] == pytest.approx(0.48, abs=0.08)
+
+
+def test_steps_that_grow_slower_are_said_to(profiled):
+    assert "Steps grew" in first(profiled(PLAIN + LOOP + "    time.sleep(0.0005 * step)  # cause"), "line")["detail"]
+
+
+def test_a_process_that_cannot_be_read_gives_no_stacks(tmp_path):
+    assert not Sampler("py-spy", 2**22 + 1, str(tmp_path)).stacks()
+
+
+@pytest.mark.gpu
+def test_a_line_that_only_waits_for_the_card_is_no_cause(profiled):
+    code = """
+    model = nn.Sequential(nn.Linear(8192, 8192), nn.Linear(8192, 1)).cuda()
+    batches = itertools.repeat(torch.rand(4096, 8192, device="cuda"))"""
+    figures = profiled(code + LOOP + "    model[0].bias.sum().item()")
+    card = [row for row in figures["lines"] if row["place"] == "card"]
+    assert figures["findings"] == [] and sum(row["share"] for row in card) == pytest.approx(1, abs=0.1)
+    largest = {(row["module"], row["part"], row["call"]) for row in card[:2]}
+    assert largest == {("Sequential.0", "forward", "aten::linear"), ("Sequential.0", "backward", "AddmmBackward0")}
