@@ -33,6 +33,7 @@ FIXES = {
     "slowing": "Look for a list, a graph or a file that grows with each step.",
     "straggler": "Check this rank's card, cores and share of the data.",
 }
+PAUSES = ("validation", "checkpoint")  # they are no part of the step, so their shares are of an epoch
 _OF_LEVER = {
     "detect_anomaly": "anomaly",
     "gc_freeze": "collection",
@@ -75,7 +76,12 @@ def find(
     for pattern in _patterns(steps, trial):
         found = _explained(pattern, found)
     found = [replace(cause, gain=cause.gain or _bound(cause.share)) for cause in found]
-    return sorted(found, key=lambda cause: -cause.share)
+    stepping = trial["step_ms"] / _whole_ms(trial)
+    return sorted(found, key=lambda cause: -cause.share * (1 if cause.kind in PAUSES else stepping))
+
+
+def _whole_ms(trial: Mapping[str, Any]) -> float:
+    return float(trial["step_ms"] + sum(trial.get(f"{kind}_ms") or 0 for kind in PAUSES))
 
 
 def _bound(share: float) -> float | None:
@@ -84,10 +90,9 @@ def _bound(share: float) -> float | None:
 
 
 def _matters(cause: Cause, trial: Mapping[str, Any]) -> bool:
-    whole_ms = trial["step_ms"] + (trial.get("validation_ms") or 0) + (trial.get("checkpoint_ms") or 0)
     if cause.share < (_MUCH if cause.gain_measured else _LEAST_SHARE):  # a few steps' time errs more than samples do
         return False
-    return bool(cause.share >= _MOSTLY or cause.share**2 * whole_ms >= _LEAST_WEIGHT)
+    return bool(cause.share >= _MOSTLY or cause.share**2 * _whole_ms(trial) >= _LEAST_WEIGHT)
 
 
 def _merged(causes: list[Cause]) -> list[Cause]:
@@ -153,9 +158,8 @@ def _by_rule(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
         yield cause(
             "padding", padding * passes["share"].sum(), "padding", detail=f"{padding:.0%} of a batch is padding."
         )
-    pauses = {kind: trial.get(f"{kind}_ms") or 0 for kind in ("validation", "checkpoint")}
-    for kind, ms in pauses.items():
-        found = cause(kind, ms / (trial["step_ms"] + sum(pauses.values())), kind)
+    for kind in PAUSES:
+        found = cause(kind, (trial.get(f"{kind}_ms") or 0) / _whole_ms(trial), kind)
         sampled = [row for row in profile["rows"] if row["part"] == kind and row["file"]]
         if sampled:
             largest = max(sampled, key=lambda row: row["ms"])

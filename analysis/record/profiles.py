@@ -83,5 +83,4 @@ def gather(store: Store) -> tuple[pa.Table, pa.Table]:
         trace = read_trace(store.folder, trial)
         found += trace["findings"]
         shared += trace["lines"]
-    found.sort(key=lambda finding: -finding["share"])
     return pa.Table.from_pylist(found, FINDINGS_SCHEMA), pa.Table.from_pylist(shared, LINES_SCHEMA)

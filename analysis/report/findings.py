@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from scalesweep.analysis.diagnosis.causes import PAUSES
 from scalesweep.analysis.record.profiles import read_trace, trace_name
 from scalesweep.analysis.record.store import Store
 from scalesweep.analysis.report import digits
@@ -84,7 +85,9 @@ def _gain(finding: Any) -> str:
 
 
 def _sentence(finding: Any) -> str:
-    text = f"{where(finding)}, {digits.percent(finding.share)} of the time"
+    text = (
+        f"{where(finding)}, {digits.percent(finding.share)} of {'an epoch' if finding.kind in PAUSES else 'the step'}"
+    )
     if pd.notna(finding.call):
         text += f", in {finding.call}"
     if finding.rank:

@@ -88,7 +88,7 @@ class FullGrid:
     def tell(self, task: Task, row: Row) -> None:
         point, batch = task.point, task.point.settings["batch_per_gpu"]
         if row["status"] == "ok":
-            if task.probe or row.get("replay_host_ms") or row.get("kernel_ms") or has(row, "watched"):
+            if task.probe or row.get("replay_host_ms") or row.get("kernel_ms"):
                 self._probed.add(point.id)
             self._fitting.add(point.id)
             return

@@ -16,7 +16,11 @@ _PR_SET_PTRACER = 0x59616D61
 class Frame(NamedTuple):
     file: str
     line: int
-    function: str
+    function: str  # with its class, where Python records that
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(".")[2]
 
 
 Stack = tuple[Frame, ...]  # from the outermost in

@@ -30,22 +30,22 @@ class Place(NamedTuple):
 @functools.cache
 def part_of(file: str, function: str) -> Part | None:
     if file.endswith("/torch/nn/modules/module.py"):
-        return _OF_MODULES.get(function.rpartition(".")[2])
+        return _OF_MODULES.get(function)
     return next((part for part, names in _FILES.items() if any(f"/{name}" in file for name in names)), None)
 
 
 def is_between_steps(stack: Stack) -> bool:
     """In the probe's own code. A forked worker may still have such frames from its parent."""
-    functions = {frame.function for frame in stack}
+    functions = {frame.name for frame in stack}
     return not stack or ("_on_step" in functions and "_worker_loop" not in functions)
 
 
 def place(stack: Stack) -> Place | None:
     """None for time that only the probe takes. Time in the loader's own code has no frame."""
-    ours = {frame.function: at for at, frame in enumerate(stack) if owner(frame.file) == OURS}
+    ours = {frame.name: at for at, frame in enumerate(stack) if owner(frame.file) == OURS}
     if is_between_steps(stack) or "_wait_for_card" in ours:
         return None
-    parts = [part_of(frame.file, frame.function) for frame in stack]
+    parts = [part_of(frame.file, frame.name) for frame in stack]
     if (cut := ours.get("_without_gradients")) and Part.COMPILING not in parts:
         return Place(_split(stack[:cut])[0], None, Part.VALIDATION)
     if Part.LOADING in parts:
@@ -60,13 +60,13 @@ def place(stack: Stack) -> Place | None:
 
 
 def _work(frame: Frame | None, inner: list[Frame], parts: list[Part | None]) -> Part:
-    called = [part for each in inner if (part := part_of(each.file, each.function))]
+    called = [part for each in inner if (part := part_of(each.file, each.name))]
     if called and (called[-1] != Part.EXCHANGE or len(set(called)) == 1):
         return called[-1]
     if called:  # as DDP and FSDP exchange by themselves
         return called[0]
     around = next(filter(None, reversed(parts)), None)
-    if around == Part.OPTIMIZER or (around == Part.BACKWARD and frame and frame.function == "backward"):
+    if around == Part.OPTIMIZER or (around == Part.BACKWARD and frame and frame.name == "backward"):
         return around  # the user's own optimizer, or autograd function
     return Part.OTHER
 
@@ -83,7 +83,7 @@ def _call(inner: list[Frame]) -> str | None:
     if packages:
         entries = [frame for frame in inner if owner(frame.file) == packages[-1]]
     else:
-        entries = [frame for frame in inner if frame.function.rpartition(".")[2][0] not in "_<"] or inner
+        entries = [frame for frame in inner if frame.name[0] not in "_<"] or inner
     entry = next(iter(entries), None)
     if entry is None:
         return None
