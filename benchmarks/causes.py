@@ -1,0 +1,58 @@
+"""Is the line at fault found? python benchmarks/causes.py FOLDER [SCRIPT...] [--public]
+
+FOLDER holds scripts that mark their fault `# cause`, and drop it when given --repaired. With --public it holds the
+scripts of public_scripts.py instead, and their breakdowns are printed.
+"""
+
+import argparse
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+from public_scripts import GPU, SCRIPTS
+
+from scalesweep.analysis.record.profiles import examine
+from scalesweep.sweeps.config import spec
+from scalesweep.trainables.job import Seat
+from scalesweep.trainables.process.node import Node
+from scalesweep.trainables.process.trial import run_trial
+
+
+def show(name, folder, arguments):
+    device = "cuda" if GPU else "cpu"
+    with contextlib.chdir(folder):
+        sweep = spec.load({"command": f"python {arguments}", "measure": {"min_seconds": 1, "max_seconds": 1.5}}, {})
+    job = replace(sweep.job(sweep.points[0], device, 1), probe=True, profile=True)
+    outcome = run_trial(job, [node], [Seat(cards=("0",) if GPU else ())])
+    if not outcome.profiles or "probes_failed" in outcome.flags:
+        print(name, outcome.status, outcome.error, outcome.log[-1500:], flush=True)
+        return
+    row = {**job.settings, **outcome.figures, "device": device, "point": "", "trial": ""}
+    found = examine(row, outcome.profiles, pd.DataFrame(outcome.steps[0]))["metadata"]["scalesweep"]
+    lines = pd.DataFrame(found["lines"])
+    card = lines[lines["place"] == "card"]
+    print(
+        f"{name}: a {row['step_ms']:.3g} ms step; the breakdown sums to {lines['share'].sum():.1%}, of which kernels "
+        f"{card['share'].sum():.0%}; it added {row['profile_s']:.1f} s"
+    )
+    for each in found["findings"]:
+        gain = f"{each['gain'] or float('inf'):.1f}x {'measured' if each['gain_measured'] else 'at most'}"
+        print(f"  {each['kind']} {each['share']:.0%}, {gain}, at {each['file']}:{each['line']}: {each['code']}")
+    for by in ("part", "module", "call") if len(card) else ():
+        print(f"  kernels by {by}:", card.groupby(by)["share"].sum().nlargest(4).round(2).to_dict(), flush=True)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder", type=lambda text: Path(text).absolute())
+parser.add_argument("scripts", nargs="*")
+parser.add_argument("--public", action="store_true")
+options, node = parser.parse_args(), Node()
+if options.public:
+    for name in options.scripts or SCRIPTS:
+        show(name, options.folder / SCRIPTS[name].folder, SCRIPTS[name].arguments())
+else:
+    for name in options.scripts or sorted({path.stem for path in options.folder.glob("*.py")} - {"common"}):
+        show(name, options.folder, f"{name}.py")
+        if "# cause" in (options.folder / f"{name}.py").read_text():
+            show(f"{name}, repaired", options.folder, f"{name}.py --repaired")
