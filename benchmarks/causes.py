@@ -47,7 +47,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=lambda text: Path(text).absolute())
 parser.add_argument("scripts", nargs="*")
 parser.add_argument("--public", action="store_true")
-options, node = parser.parse_args(), Node()
+options, node = parser.parse_intermixed_args(), Node()
 if options.public:
     for name in options.scripts or SCRIPTS:
         show(name, options.folder / SCRIPTS[name].folder, SCRIPTS[name].arguments())

@@ -53,7 +53,7 @@ parser.add_argument("out", type=Path)
 parser.add_argument("scripts", nargs="*", default=SCRIPTS)
 parser.add_argument("--points", type=int, default=len(CORNERS))
 parser.add_argument("--seconds", type=float, default=2, help="the shortest window; a long one holds whole epochs")
-options = parser.parse_args()
+options = parser.parse_intermixed_args()
 home = options.out.absolute()
 home.mkdir(exist_ok=True)
 store = f"sqlite:///{home}/mlflow.db"

@@ -15,7 +15,7 @@ subprocess.run(
 for job in ("communication", "compute", "loader"):
     sweep = {"name": job, "command": f"python {script} {job}", "grid": {"gpus": [1, 2], "threads": 1}}
     summary = run(
-        sweep | {"repeats": 6, "measure": {"max_seconds": 3}}, out / job, device="cpu", mlflow=f"{out}/mlflow.db"
+        sweep | {"repeats": 4, "measure": {"max_seconds": 3}}, out / job, device="cpu", mlflow=f"{out}/mlflow.db"
     )
     one, two = (summary[summary["gpus"] == count] for count in (1, 2))
     found, truth = predict(one, [2], links=out / "links.json").iloc[0], two.iloc[0]

@@ -20,7 +20,7 @@ parser.add_argument("out", type=Path)
 parser.add_argument("scripts", nargs="*", default=SCRIPTS)
 parser.add_argument("--budget", default="5m")
 parser.add_argument("--compile", action="store_true")
-options = parser.parse_args()
+options = parser.parse_intermixed_args()
 home, gains = options.out.absolute(), []
 home.mkdir(exist_ok=True)
 store = f"sqlite:///{home}/mlflow.db"

@@ -136,11 +136,11 @@ def _measure(
 
     dispatcher = Dispatcher(sweep, schedule, ray, nodes, progress, save, seconds_left, record.store.manifest.sweep_id)
     if dispatcher.has_work():
+        from scalesweep.sweeps.ray.adapter import drive  # Ray reads its settings on import, so not before `connect`
+
         tracker.wait_until_quiet()
         if tracker.error:
             progress.note(f"MLflow at {tracker.uri} cannot be used: {tracker.error}. The results still go to Parquet.")
-        from scalesweep.sweeps.ray.adapter import drive  # Ray reads its settings on import, so not before `connect`
-
         drive(dispatcher, shipping.gather(sweep.target, travels=not ray.embedded))
     if isinstance(schedule, Tune):
         with writing(record.store.folder):

@@ -11,7 +11,7 @@ import sys
 import threading
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import psutil
 
@@ -50,6 +50,7 @@ class Tracker:
         self._replies: queue.Queue[dict[str, Any]] = queue.Queue()
         self._requests: queue.Queue[dict[str, Any] | None] = queue.Queue()
         self._followed = threading.Event()
+        self._is_ready = uri.startswith("http") or Path(unquote(uri.removeprefix("sqlite:///"))).is_file()
         ours, theirs = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "scalesweep.sweeps.tracking.mirror", str(theirs)],
@@ -89,6 +90,8 @@ class Tracker:
 
     def wait_until_quiet(self) -> None:
         """Making a database takes a core for many seconds. A server that does not answer takes none."""
+        if self._is_ready:  # the client then starts sooner than any trial
+            return
         process = psutil.Process(self._process.pid)
         with contextlib.suppress(psutil.Error):
             process.cpu_percent()

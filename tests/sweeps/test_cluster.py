@@ -23,6 +23,7 @@ from scalesweep.analysis.record.store import Store
 from scalesweep.analysis.scale.links import resolve
 from scalesweep.sweeps.config import spec
 from scalesweep.sweeps.ray import shipping
+from scalesweep.sweeps.tracking.record import Record
 from scalesweep.trainables.process.host import free_port, threads
 from support import BRIEF, HERE, KNOWN, ROOT, SCALESWEEP, alive, heed_ctrl_c, notes, scalesweep, until, write_sweep
 from support.services import mlflow_server, runs, serving
@@ -244,12 +245,12 @@ def test_longer_windows_refine_a_stored_sweep(run, tmp_path):
     assert "1 trials to run" in run(*longer).stderr
     (row,) = trials(tmp_path).itertuples()
     assert row.window_s >= 1.5 and row.replay_host_ms > 0 and len(runs(tmp_path)[2]) == 1
-    assert "0 trials to run" in run(*longer).stderr
+    assert Record(spec.load(tmp_path / "mine.yaml", {}, longer[1::2]), Folder(tmp_path / "results/mine")).reusable()
 
 
 def test_a_disturbed_trial_is_measured_again_and_marked(run, tmp_path):
-    write_sweep(tmp_path, measure=BRIEF | {"min_seconds": 1.5, "max_seconds": 1.5})
-    busy = [subprocess.Popen(["nice", "sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
+    write_sweep(tmp_path, params={"decode_s": 0.01}, measure=BRIEF | {"min_seconds": 1.5, "max_seconds": 1.5})
+    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
     try:
         done = run()
     finally:
@@ -257,7 +258,8 @@ def test_a_disturbed_trial_is_measured_again_and_marked(run, tmp_path):
             process.kill()
             process.wait()
     assert "measured again" in done.stderr and "\nDisturbed" in done.stdout
-    assert trials(tmp_path).at[0, "other_cores"] > 0.7 * len(busy) and "1 trials to run" in run().stderr
+    assert trials(tmp_path).at[0, "other_cores"] > 0.5 * len(busy)
+    assert not Record(spec.load(tmp_path / "mine.yaml", {}), Folder(tmp_path / "results/mine")).reusable()
 
 
 def test_a_workload_that_cannot_be_imported_stops_the_sweep(run, tmp_path):

@@ -121,7 +121,7 @@ def test_the_printed_link_lists_the_points_and_mlflow_shows_the_report(swept, tm
         page.screenshot(path=tmp_path / "runs.png")
         points = swept.summary[swept.summary["status"] == "ok"]
         assert list(map(float, rates.all_inner_texts())) == pytest.approx(list(points["samples_per_s"]), rel=1e-2)
-        assert page.locator(".ag-cell[col-id$='limit']").all_inner_texts() == list(points["bottleneck"])
+        assert page.locator(".ag-cell[col-id*='limit']").all_inner_texts() == list(points["bottleneck"])
         assert {"gpus", "efficiency"} <= set(page.inner_text(".ag-header").split())
         page.goto(f"{experiment}/runs/{parent.info.run_id}/artifacts/report.html")
         report = page.frame_locator("iframe")

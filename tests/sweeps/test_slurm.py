@@ -1,28 +1,22 @@
 """The batch script that `init` writes, on a real Slurm of one node."""
 
-import getpass
 import os
 import shutil
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
-import psutil
 import pytest
 
 from scalesweep.analysis import load
-from scalesweep.trainables.process.host import free_port
-from support import alive, scalesweep, until, write_sweep
+from support import scalesweep, write_sweep
 
 SETTINGS = """
 ClusterName=test
 SlurmctldHost={name}(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
-SlurmUser={user}
-SlurmdUser={user}
 AuthType=auth/none
 CredType=cred/none
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 ProctrackType=proctrack/linuxproc
 MpiDefault=none
 SelectType=select/cons_tres
@@ -34,35 +28,33 @@ SlurmdParameters=config_overrides
 NodeName={name} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000
 PartitionName=all Nodes=ALL Default=YES
 """
+# Slurm resolves no address on a machine that has only 127.0.0.1, so loopback gets a second one.
+NETWORK = """
+import fcntl, socket, struct
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
+fcntl.ioctl(socket.socket(), 0x8916, struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton("127.0.0.2")))
+"""
+CLUSTER = """
+set -e
+python -c "$0"
+slurmctld -D 2>slurmctld.log &
+slurmd -D 2>slurmd.log &
+until sinfo | grep -q idle; do sleep 1; done
+sbatch --wait --output=job.log sweep.sbatch run mine.yaml --device cpu
+while grep -qs raylet /proc/*/comm; do sleep 1; done
+"""
 
 
-@pytest.fixture
-def slurm(tmp_path_factory):
-    if not shutil.which("slurmctld"):
-        pytest.skip("needs Slurm's slurmctld, slurmd and sbatch on the PATH")
-    folder, name = tmp_path_factory.mktemp("slurm"), socket.gethostname().partition(".")[0]
-    text = SETTINGS.format(name=name, ports=[free_port(), free_port()], user=getpass.getuser(), folder=folder)
-    (folder / "slurm.conf").write_text(text)
-    variables = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
-    daemons = [subprocess.Popen([program, "-D"], env=variables) for program in ("slurmctld", "slurmd")]
-    try:
-        until(lambda: b"idle" in subprocess.run(["sinfo"], env=variables, capture_output=True).stdout, 60)
-        yield variables
-    finally:
-        for daemon in daemons:
-            daemon.kill()
-            daemon.wait()
-
-
-def test_sbatch_starts_ray_runs_the_sweep_and_leaves_nothing(slurm, tmp_path):
+@pytest.mark.skipif(os.geteuid() or not shutil.which("slurmctld"), reason="needs root, and Slurm on the PATH")
+def test_sbatch_starts_ray_runs_the_sweep_and_ends_ray(tmp_path):
     scalesweep("init", cwd=tmp_path)
-    script = tmp_path / "sweep.sbatch"
+    script, settings = tmp_path / "sweep.sbatch", tmp_path / "slurm.conf"
     script.write_text(script.read_text().replace("#SBATCH --gpus-per-node=1\n", ""))  # this node has none
-    sweep = write_sweep(tmp_path, grid={"gpus": [1, 2]})
-    command = ["sbatch", "--wait", "--output=job.log", script, "run", sweep, "--device", "cpu"]
-    done = subprocess.run(command, cwd=tmp_path, env=slurm, timeout=400)
-    assert done.returncode == 0, "".join(path.read_text() for path in tmp_path.glob("*.log"))
+    settings.write_text(SETTINGS.format(name=socket.gethostname().partition(".")[0], folder=tmp_path))
+    write_sweep(tmp_path, grid={"gpus": [1, 2]})
+    variables = {"SLURM_CONF": str(settings), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    # This Slurm asks for no password, so it gets a network of its own, and all its processes end with it.
+    apart = ["timeout", "-s", "KILL", "240", "unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
+    done = subprocess.run([*apart, "bash", "-c", CLUSTER, NETWORK], cwd=tmp_path, env=os.environ | variables)
+    assert done.returncode == 0, "".join(path.read_text()[-3000:] for path in tmp_path.glob("*.log"))
     assert list(load(tmp_path / "results/mine")["status"]) == ["ok", "ok"]
-    mine = [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("SLURM_CONF")]
-    ray = [each.pid for each in mine if each.info["environ"].get("SLURM_SUBMIT_DIR") == str(tmp_path)]
-    until(lambda: not any(map(alive, ray)), 60)

@@ -12,7 +12,8 @@ LOOP = """
         optimizer.step()
     """
 PLAIN = "\n    model, batches = nn.Linear(4, 1), loader(4, 400_000)"
-# Its forward pass is a wait that builds the graph, so it is expected work of known length.
+DEEP = "\n    model, batches = nn.Sequential(*(nn.Linear(4, 4) for _ in range(30))), loader(4, 400_000)"
+# Its backward pass waits, which is expected work of known length.
 SLOW = """
     class Wait(torch.autograd.Function):
         forward = staticmethod(lambda context, x: x.clone())
@@ -94,7 +95,7 @@ def test_a_forward_pass_that_loops_over_its_samples(profiled):
 @pytest.mark.parametrize(
     ("kind", "code"),
     [
-        ("anomaly", PLAIN + "\n    torch.autograd.set_detect_anomaly(True)  # cause" + LOOP),
+        ("anomaly", DEEP + "\n    torch.autograd.set_detect_anomaly(True)  # cause" + LOOP),
         ("collection", PLAIN + LOOP + "    gc.collect()  # cause"),
         (
             "rows",

@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from scalesweep.trainables.limits import read
+
 _SAMPLE_SECONDS = 0.3
 _OTHERS, _FULL = 0.35, 0.8  # cores that others take, and the share of all cores in use, for a window to be disturbed
+_NEEDED = 0.5  # of a core for each rank; a training that mostly sleeps is not held up
 
 
 class _Sample(NamedTuple):
     time: float
     all_s: float
     own_s: float
+    queued_s: float  # in which its processes wanted a core, and had none
 
 
 class CoreWatch:
@@ -25,19 +29,21 @@ class CoreWatch:
     def sample(self) -> None:
         if self._samples and time.monotonic() - self._samples[-1].time < _SAMPLE_SECONDS:
             return
-        own = 0.0
+        own = queued = 0.0
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 own += sum(process.cpu_times()[:4])  # with the children that it has reaped
+                queued += sum(map(int, read(f"/proc/{process.pid}/schedstat").split()[1:2])) / 1e9
         times = [each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in self._cores]
         busy = sum(each.user + each.nice + each.system + each.steal for each in times)
-        self._samples.append(_Sample(time.monotonic(), busy, own))
+        self._samples.append(_Sample(time.monotonic(), busy, own, queued))
 
     def result(self, window: tuple[float, float], ranks: int) -> tuple[dict[str, Any], list[str]]:
         inside = [sample for sample in self._samples if window[0] <= sample.time <= window[1]]
         if len(inside) < 2:
             return {}, []
-        seconds, everyone, own = (last - first for first, last in zip(inside[0], inside[-1], strict=True))
+        seconds, everyone, own, queued = (last - first for first, last in zip(inside[0], inside[-1], strict=True))
         own, others = max(0.0, own / seconds), max(0.0, (everyone - own) / seconds)
-        is_disturbed = others > _OTHERS and own + others > _FULL * len(self._cores)
+        needs_cores = own + max(0.0, queued / seconds) > _NEEDED * ranks
+        is_disturbed = needs_cores and others > _OTHERS and own + others > _FULL * len(self._cores)
         return {"busy_cores": own / ranks, "other_cores": others}, ["disturbed"] if is_disturbed else []
