@@ -1,6 +1,8 @@
 """The manual's reference tables are the code's own declarations. A failure prints the table to paste."""
 
 import re
+import shlex
+import shutil
 
 import pytest
 
@@ -10,7 +12,7 @@ from scalesweep.analysis.record import schema
 from scalesweep.analysis.stats.summary import DERIVED
 from scalesweep.sweeps.config import spec
 from scalesweep.vocabulary.axes import AXES, spell
-from support import ROOT
+from support import ROOT, scalesweep
 
 
 def axis_row(axis):
@@ -41,3 +43,13 @@ def test_every_key_of_a_sweep_file_is_described():
 def test_links_lead_to_files():
     links = [page.parent / link for page, text in PAGES.items() for link in re.findall(r"\]\(([^):#]+)[)#]", text)]
     assert links and [link for link in links if not link.exists()] == []
+
+
+def test_the_walk_through_runs_and_names_the_line_that_it_shows(tmp_path):
+    text = PAGES[ROOT / "docs/start.md"]
+    shutil.copy(ROOT / "examples/train.py", tmp_path)
+    commands = [shlex.split(command)[1:] for command in re.findall(r"```sh\n(scalesweep .*)\n```", text)]
+    commands[0][1:1] = ["--set", "repeats=1", "--set", "measure.max_seconds=2"]  # sooner, and otherwise the same
+    measured, predicted = (scalesweep(*command, cwd=tmp_path) for command in commands)
+    assert measured.returncode == predicted.returncode == 0, measured.stderr + predicted.stderr
+    assert re.search(r"Cause 1 +(train.py:\d+)", text)[1] in measured.stdout and "predicted" in predicted.stdout

@@ -66,5 +66,26 @@ def measure(rank: int, nodes: list[list[int]], device_type: str, address: str, m
     }
     source, target = torch.ones(2, 25 * _MIB, device=device)
     found["copy_bytes_per_s"] = source.nbytes / timed(lambda: target.copy_(source), 2)[0]
+    found["slowdown"] = _slowdown(rank) if device_type == "cpu" else None
     dist.destroy_process_group()
     return found
+
+
+def _slowdown(rank: int) -> float:
+    """How much longer the same arithmetic takes on all CPU ranks, in step, than on one. Cores share much."""
+    square, alone, together = torch.rand(512, 512), 0.0, 0.0
+
+    def seconds(in_step: bool) -> float:
+        began = time.perf_counter()
+        for _ in range(3):
+            for _ in range(10):
+                (square @ square).tanh()
+            if in_step:
+                dist.barrier()
+        return time.perf_counter() - began
+
+    for _ in range(15):  # in turns, since a host's speed drifts
+        alone += seconds(False) if rank == 0 else 1
+        dist.barrier()
+        together += seconds(True)
+    return max(1, together / alone)

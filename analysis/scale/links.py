@@ -12,6 +12,7 @@ from pydantic import Field
 from scalesweep.vocabulary.errors import InputError, suggest
 
 MIB = 2**20
+CROWDING = 0.02  # what compute grows by at each doubling of the GPUs
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Figure = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -23,7 +24,7 @@ class Link(pydantic.BaseModel, frozen=True):
     latency_s: Annotated[_Figure, Field(ge=0)]
     bytes_per_s: Annotated[dict[Annotated[int, Field(gt=0)], _Positive], Field(min_length=1)]
     doubt: Annotated[_Figure, Field(ge=1)] = 2.0
-    crowding: _Figure = 0.02
+    crowding: _Figure = CROWDING
     busy_cores: _Figure = 0.0
     sharing: _Figure = 0.0
     fatigue: _Figure = 0.0

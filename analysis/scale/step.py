@@ -39,7 +39,8 @@ def parts(step: Step, links: Links, gpus: int, nodes: int, cores: float, slower:
     crowded = 1.0
     if gpus > 1:
         link, total = links.link(nodes), sum(size for size, _ in step.buckets)
-        crowded += link.crowding * math.log2(gpus)  # each step waits for its slowest rank
+        working = min(1, step.core_seconds / step.ready) if links.device == "cpu" and step.core_seconds else 1
+        crowded += working * link.crowding * math.log2(gpus)  # each step waits for its slowest rank
         free_at = -math.inf  # the link, counted from the end of the backward pass
         for size, lead in step.buckets:
             seconds = slower * links.seconds(size, gpus, nodes, total)
@@ -51,7 +52,8 @@ def parts(step: Step, links: Links, gpus: int, nodes: int, cores: float, slower:
     found["input"] += max(0, step.loader - sum(found.values()))
     ranks = gpus / nodes
     if ranks > 1:
-        demand = ranks * (step.core_seconds + exchanging + copying) / cores
+        slowed = step.ready * (crowded - 1) if links.device == "cpu" else 0
+        demand = ranks * (step.core_seconds + slowed + exchanging + copying) / cores
         starved = "input" if step.loader > step.ready / 2 else "cores"
         found[starved] = found.get(starved, 0) + max(0, demand - sum(found.values()))
     return found

@@ -1,10 +1,11 @@
 """`scalesweep links`: runs a rank on each of the cluster's GPUs, and turns their timings into links."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from scalesweep.analysis.scale.links import Link, Links
+from scalesweep.analysis.scale.links import CROWDING, Link, Links
 from scalesweep.sweeps.ray import cluster
 from scalesweep.vocabulary.errors import InputError, SweepError
 
@@ -96,6 +97,7 @@ def _links(found: list[dict[str, Any]], homes: list[str], device: str) -> dict[s
             bytes_per_s={size: size / len(members) / max(timings[size][0] / hops - latency_s, 1e-9) for size in sizes},
             doubt=1.3,
             busy_cores=timings[sizes[-1]][1] if device == "cpu" else 0,  # a GPU's rank only spins
+            crowding=(found[0]["slowdown"] - 1) / math.log2(len(homes)) if device == "cpu" else CROWDING,
         )
     return links
 
