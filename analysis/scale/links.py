@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import pydantic
@@ -33,7 +33,7 @@ class Link(pydantic.BaseModel, frozen=True):
 class Links(pydantic.BaseModel, frozen=True):
     within: Link | None = None
     between: Link | None = None
-    device: str = "cuda"
+    device: Literal["cuda", "cpu"] = "cuda"
     gpus_per_node: Annotated[int, Field(gt=0)] | None = None
     cores_per_node: _Positive | None = None
     copy_bytes_per_s: _Positive | None = None

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from scalesweep.analysis.scale.links import CROWDING, Link, Links
 from scalesweep.sweeps.ray import cluster
@@ -49,11 +49,11 @@ def measure(address: str | None, device: str, say: Callable[[str], None]) -> Lin
             remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(home, False)).remote() for home in homes
         ]
         nodes = [[rank for rank, home in enumerate(homes) if home == node] for node in sizes]
-        device = "cuda" if on_gpus else "cpu"
+        kind: Literal["cuda", "cpu"] = "cuda" if on_gpus else "cpu"
         try:
             places = ray.get([rank.place.remote() for rank in ranks], timeout=_FREE_SECONDS)
             meeting = f"{places[0][0]}:{places[0][1]}"
-            asked = [rank.measure.remote(at, nodes, device, places[at][0], meeting) for at, rank in enumerate(ranks)]
+            asked = [rank.measure.remote(at, nodes, kind, places[at][0], meeting) for at, rank in enumerate(ranks)]
             found = ray.get(asked)
         except ray.exceptions.GetTimeoutError:
             raise SweepError(f"Some of the cluster's {unit} are in use. Run this when nothing else does.") from None
@@ -66,8 +66,8 @@ def measure(address: str | None, device: str, say: Callable[[str], None]) -> Lin
         cores = min(connected.live[node].cpus for node in sizes)
     names = [f"{ip}{card or f' rank {at}'}" for at, (ip, _, card) in enumerate(places)]
     return Links(
-        **_links(found, homes, device),
-        device=device,
+        **_links(found, homes, kind),
+        device=kind,
         gpus_per_node=min(sizes.values()),
         cores_per_node=cores or None,
         compute_doubt=0.12 if on_gpus else 0.2,
