@@ -117,7 +117,9 @@ def _by_line(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
     rows = lines[~lines["part"].isin(EXPECTED)].dropna(subset="file")
     totals = rows.groupby(["file", "line"])[["share", "most_ms"]].transform("sum")
     rows = rows.assign(share=totals["share"], most_ms=totals["most_ms"]).drop_duplicates(["file", "line"])
-    for (_, function), group in rows.fillna({"function": ""}).groupby(["file", "function"]):
+    for (_, function), group in (
+        rows.astype({"function": object}).fillna({"function": ""}).groupby(["file", "function"])
+    ):
         small = group[group["share"] < _MUCH]
         for row in group[group["share"] >= _LEAST_SHARE].itertuples():
             yield _of_line(rank, row, row.share, row.most_ms / trial["step_ms"], profile)
