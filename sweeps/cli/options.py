@@ -1,0 +1,36 @@
+"""The arguments that several commands share."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from scalesweep.sweeps.config import spec
+from scalesweep.vocabulary.errors import InputError
+
+Target = Annotated[
+    list[str],
+    typer.Argument(metavar="SWEEP", help=f"A sweep file, a study ({', '.join(spec.studies())}), or -- COMMAND."),
+]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as 'grid.gpus=[1,2]'.")]
+Results = Annotated[str, typer.Argument(metavar="DIR", help="A sweep's results.")]
+Out = Annotated[str | None, typer.Option(metavar="DIR", help="A folder or s3:// URI. Default: results/NAME.")]
+Device = Annotated[str, typer.Option(metavar="auto|cuda|cpu")]
+Address = Annotated[str | None, typer.Option(metavar="RAY", help="A running cluster: auto or HOST:PORT.")]
+Mlflow = Annotated[str | None, typer.Option(metavar="URI", help="Default: $MLFLOW_TRACKING_URI, or mlflow.db.")]
+SideEffects = Annotated[
+    bool, typer.Option("--side-effects", help="Let the script really write its files and log to its trackers.")
+]
+
+
+def load_sweep(words: list[str], assignments: list[str] | None, **options: Any) -> spec.Sweep:
+    overrides = {key: value for key, value in options.items() if value}
+    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    files = words[: len(words) - len(command)]
+    if len(files) > 1:
+        raise InputError(f"Give one sweep, not {len(files)}. A command goes after --, as in: -- python train.py")
+    if files:
+        return spec.load(files[0], overrides | ({"command": command} if command else {}), assignments or [])
+    name = next((Path(word).stem for word in command if word.endswith((".py", ".ipynb"))), Path(command[0]).name)
+    return spec.load({"name": name, "command": command}, overrides, assignments or [])

@@ -1,0 +1,113 @@
+"""The commands that answer from stored results."""
+
+import contextlib
+from typing import Annotated
+
+import typer
+
+from scalesweep.sweeps.cli import terminal
+from scalesweep.sweeps.cli.options import Results
+from scalesweep.sweeps.config import values
+from scalesweep.vocabulary.axes import AXES
+from scalesweep.vocabulary.errors import InputError
+
+_COMPARED_ROWS = 200
+
+
+def report(
+    folder: Results,
+    mlflow: Annotated[str | None, typer.Option(metavar="URI", help="Also fill this MLflow store.")] = None,
+) -> None:
+    """Print the answer and write report.html, from Parquet alone."""
+    from scalesweep.analysis.record.folder import Folder
+    from scalesweep.analysis.record.store import Store
+    from scalesweep.sweeps.tracking import lock
+    from scalesweep.sweeps.tracking import tracker as tracking
+    from scalesweep.sweeps.tracking.publish import publish
+
+    uri, place = mlflow and tracking.resolve(mlflow), Folder(folder)
+    Store.check(place)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock.hold(place))
+        except lock.Unwritable:
+            if uri:
+                raise InputError(f"{place} cannot be written, and --mlflow notes its runs there. Use a copy.") from None
+            terminal.result(publish(Store.open(place), None, save=False))
+            return
+        store, tracker = Store.open(place), None
+        if uri:
+            tracker = stack.enter_context(contextlib.closing(tracking.Tracker(uri)))
+            tracker.follow(place.uri)
+        terminal.result(publish(store, tracker))
+    raise typer.Exit(int(bool(tracker and tracker.error)))
+
+
+def compare(
+    a: Results,
+    b: Results,
+    fail_below: Annotated[
+        float | None,
+        typer.Option(metavar="RATIO", min=0, help="Exit 1 if a point's second/first is surely below this."),
+    ] = None,
+    fail_on_lines: Annotated[bool, typer.Option("--fail-on-lines", help="Exit 1 if a line got slower.")] = False,
+) -> None:
+    """Set two sweeps side by side: two cards, hosts, torch versions or commits."""
+    from scalesweep.analysis import load
+    from scalesweep.analysis.record import profiles
+    from scalesweep.analysis.record.folder import Folder
+    from scalesweep.analysis.record.store import Store
+    from scalesweep.analysis.report import findings, tables
+    from scalesweep.analysis.stats import comparison
+
+    first, second = load(a), load(b)
+    compared = comparison.compare(first, second)
+    failing = compared[:0] if fail_below is None else comparison.failing(compared, fail_below)
+    lines = {folder: profiles.gather(Store.open(Folder(folder)))[1].to_pandas() for folder in (a, b)}
+    for folder in (a, b):
+        if fail_on_lines and lines[folder].empty:
+            raise InputError(f"{folder} holds no lines. Run it into a new folder, with `diagnose: true`.")
+    slower = comparison.slower_lines(compared, lines[a], lines[b])
+    terminal.say(f"A: {a}\nB: {b}\n{comparison.conclusion(compared)}\n")
+    terminal.frame(tables.matched(compared), _COMPARED_ROWS)
+    terminal.say()
+    if len(slower):
+        terminal.frame(findings.slower(slower), _COMPARED_ROWS)
+        terminal.say()
+    if len(differences := comparison.differences(first, second)):
+        terminal.frame(differences)
+    else:
+        terminal.say("The recorded environments are the same.")
+    for settings in failing["settings"]:
+        terminal.say(f"Below {fail_below}: {settings}", error=True)
+    raise typer.Exit(int(len(failing) > 0 or (fail_on_lines and len(slower) > 0)))
+
+
+def predict(
+    folder: Results,
+    gpus: Annotated[str, typer.Option(metavar="2,4,8", help="The counts to predict.")] = "2,4,8",
+    gpus_per_node: Annotated[int | None, typer.Option(metavar="N", min=1, help="Default: the links', or 8.")] = None,
+    cores_per_node: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Default: the links', or the sweep's own.")
+    ] = None,
+    links: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_FILE", help="From `links`; or nvlink, pcie, infiniband, ethernet. Join two by +."
+        ),
+    ] = None,
+) -> None:
+    """Say how a sweep's fastest one-GPU point will scale, before the GPUs are rented."""
+    counts = values.of_axis(AXES["gpus"], gpus.strip("[] ").split(","), "--gpus")
+
+    from scalesweep.analysis import load
+    from scalesweep.analysis.record.folder import Folder
+    from scalesweep.analysis.record.store import Store
+    from scalesweep.analysis.report import forecast
+    from scalesweep.analysis.scale import prediction
+
+    price = Store.open(Folder(folder)).manifest.price_per_gpu_hour
+    model, rows = prediction.forecast(load(folder), counts, price, gpus_per_node, links, cores_per_node)
+    terminal.sentences(forecast.sentences(model, rows))
+    terminal.say()
+    terminal.frame(forecast.table(rows, model.base["device"]))
