@@ -40,6 +40,25 @@ def test_input_is_told_apart(trial, params, grid, cause, workers):
     assert (found["bottleneck"], found["input_cause"], found["workers_needed"]) == ("input", cause, workers)
 
 
+def test_one_stall_does_not_hide_the_exchange(script):
+    code = """
+        dist.init_process_group("gloo")
+        model, alone = nn.Linear(200, 200), 0
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for batch in DataLoader(torch.ones(10**4, 200), 4):
+            model(batch).sum().backward()
+            exchange = dist.all_reduce(model.weight.grad, async_op=True)
+            if isinstance(exchange, torch.futures.Future):  # the probe has stopped it
+                alone += 1
+                time.sleep(0.2 if alone == 2 else 0.02)
+            else:
+                exchange.wait()
+                time.sleep(0.1)
+            optimizer.step()
+        """
+    assert script(code, gpus=2, probe=True).figures["communication"] == pytest.approx(0.8, abs=0.1)
+
+
 def test_a_straggler_is_named_and_not_taken_for_communication(trial):
     outcome = trial("sleepy", {"straggle_s": 0.05}, gpus=2, probe=True)
     assert (outcome.figures["straggler_rank"], outcome.figures["bottleneck"]) == (1, "compute")

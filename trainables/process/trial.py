@@ -138,11 +138,17 @@ def _slowest(reports: list[Report]) -> dict[str, Any]:
     found = {name: max((r.figures.get(name) or 0 for r in reports), default=0) or None for name in _WORST}
     if any(report.figures.get("replay_alone_ms") is None for report in reports):
         return found
-    slowest = max(reports, key=lambda report: report.figures["replay_alone_ms"]).figures
-    found |= {name: slowest.get(name) for name in ("replay_alone_ms", "kernel_ms")}
+    slowest = max(reports, key=_alone_ms)
+    found |= {"replay_alone_ms": _alone_ms(slowest), "kernel_ms": slowest.figures.get("kernel_ms")}
     if len(reports) > 1:
         found |= _straggler(reports)
     return found
+
+
+def _alone_ms(report: Report) -> float:
+    """The faster of two replays, since a stall in one would hide the cost of the exchange."""
+    first = report.figures["replay_alone_ms"]
+    return float(min(first, report.figures.get("replay_again_ms", first)))
 
 
 def _straggler(reports: list[Report]) -> dict[str, float]:
