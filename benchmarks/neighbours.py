@@ -1,6 +1,7 @@
-"""Is a disturbed rate ever given as a true one? python benchmarks/neighbours.py OUT
+"""Is a disturbed rate ever given as a true one? python benchmarks/neighbours.py OUT [cnn|fixed]
 
-Sweeps a small CNN twice: on a quiet machine, and with two busy processes that start halfway through.
+Sweeps a small CNN, or a step of fixed processor time, twice: on a quiet machine, and with two busy processes that
+start halfway through the first repeat.
 """
 
 import subprocess
@@ -17,6 +18,8 @@ out, busy = Path(sys.argv[1]).absolute(), []
 out.mkdir(exist_ok=True)
 grid = {"batch_per_gpu": [8, 12, 16, 24, 32, 48], "threads": [1, 2]}
 sweep = {"workload": "small-cnn", "params": {"size": 32}, "grid": grid, "repeats": 2, "diagnose": False}
+if sys.argv[2:] == ["fixed"]:
+    sweep |= {"workload": f"{Path(__file__).absolute().parent}/scripts/fixed_work.py:build", "params": {}}
 sweep["measure"] = {"min_seconds": 2, "max_seconds": 2}
 
 

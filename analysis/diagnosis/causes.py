@@ -44,6 +44,7 @@ _OF_PART = {Part.COMPILING: "recompile", Part.OTHER: "line"}
 _OF_CODE = {"reads": r"\.(item|cpu|tolist|numpy)\(", "transfer": r"\.(to|cuda)\("}
 _MOSTLY, _MUCH, _LEAST_SHARE = 0.5, 0.2, 0.1
 _LEAST_WEIGHT = 0.25  # a share times its milliseconds, since in a very short step every line has some share
+_LEAST_READS = 0.1  # the same for reads of tensors, a known fault that grows on a GPU
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ def _bound(share: float) -> float | None:
 def _matters(cause: Cause, trial: Mapping[str, Any]) -> bool:
     if cause.share < (_MUCH if cause.gain_measured else _LEAST_SHARE):  # a few steps' time errs more than samples do
         return False
-    return bool(cause.share >= _MOSTLY or cause.share**2 * _whole_ms(trial) >= _LEAST_WEIGHT)
+    least = _LEAST_READS if cause.kind == "reads" else _LEAST_WEIGHT
+    return bool(cause.share >= _MOSTLY or cause.share**2 * _whole_ms(trial) >= least)
 
 
 def _merged(causes: list[Cause]) -> list[Cause]:

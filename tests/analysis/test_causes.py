@@ -22,10 +22,10 @@ ROW = st.fixed_dictionaries(
 )
 
 
-def examined(rows, step_ms=(100.0,), **figures):
+def examined(rows, steps_ms=(100.0,), code="x", **figures):
     trial = {"point": "p", "trial": "t", "device": "cpu", "step_ms": 100.0, "wait_ms": 30.0, "restart_ms": 0.0}
-    profile = {"rows": rows, "sites": {}, "gains": {}, "source": {"train.py": {"1": "x"}}, "spans": []}
-    steps = pd.DataFrame({"step_ms": step_ms}).assign(wait_ms=0.0, measured=True, epoch_start=False)
+    profile = {"rows": rows, "sites": {}, "gains": {}, "source": {"train.py": {"1": code}}, "spans": []}
+    steps = pd.DataFrame({"step_ms": steps_ms}).assign(wait_ms=0.0, measured=True, epoch_start=False)
     return json.loads(json.dumps(examine(trial | figures, {0: profile}, steps)))["metadata"]["scalesweep"]
 
 
@@ -44,3 +44,10 @@ def test_a_mean_that_hides_pauses_is_a_finding_even_without_samples():
     (found,) = examined([], [500.0 if step % 20 == 0 else 10.0 for step in range(100)])["findings"]
     assert (found["kind"], found["file"], found["share"]) == ("pauses", None, pytest.approx(2450 / 3450))
     assert examined([], [10.0] * 100)["findings"] == []
+
+
+@pytest.mark.parametrize(("code", "kinds"), [("norm = sum(p.item() for p in sizes)", ["reads"]), ("log(step)", [])])
+def test_a_sixth_of_a_short_step_is_a_finding_only_if_it_is_reads(code, kinds):
+    rows = [{"line": 1, "part": Part.OTHER.value, "ms": 1.0}, {"line": 2, "part": Part.FORWARD.value, "ms": 5.0}]
+    found = examined([row | {"file": "train.py", "place": "main"} for row in rows], code=code, step_ms=6.0, wait_ms=0.0)
+    assert [each["kind"] for each in found["findings"]] == kinds

@@ -200,6 +200,19 @@ def test_an_experiment_that_a_server_made_takes_files_from_a_direct_client(swept
     assert (tmp_path / f"mlartifacts/7/{runs(tmp_path)[1].info.run_id}/artifacts/report.html").is_file()
 
 
+def test_sigterm_while_publishing_is_answered(swept, tmp_path):
+    copy = shutil.copytree(swept.out, tmp_path / "copy", ignore=shutil.ignore_patterns("report.html"))
+    command = [*SCALESWEEP, "report", copy, "--mlflow", shutil.copy(swept.folder / "mlflow.db", tmp_path)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
+        (client,) = until(psutil.Process(driver.pid).children)
+        client.suspend()  # so that publishing cannot end
+        until((copy / "report.html").exists)
+        driver.terminate()
+        client.kill()
+        assert "Interrupted" in driver.communicate()[1] and driver.returncode == 130
+    assert len(pd.read_parquet(copy / "trials.parquet")) == len(swept.trials)
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_while_ray_starts_is_answered_and_leaves_no_process(tmp_path, swept, stop):
     shutil.copy(swept.folder / "mlflow.db", tmp_path)

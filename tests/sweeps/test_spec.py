@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from scalesweep.sweeps.config import command, spec, yaml_text
 from scalesweep.sweeps.tracking import tracker
+from scalesweep.trainables.process.host import free_port
 from scalesweep.vocabulary.errors import InputError
 from support import scalesweep
 
@@ -225,3 +226,16 @@ def test_plan_lists_the_points_without_heavy_imports(tmp_path):
     code += "atexit.register(lambda: print({'ray', 'torch', 'pandas', 'mlflow'} & set(sys.modules))); main()"
     done = subprocess.run([sys.executable, "-c", code, "plan", "video"], cwd=tmp_path, capture_output=True, text=True)
     assert "26 points, 78 trials" in done.stdout and done.stdout.endswith("set()\n")
+
+
+def test_plan_allows_for_a_scripts_start_and_its_diagnosis(tmp_path):
+    (tmp_path / "train.py").touch()
+    options = ["--set", "grid.workers=0,1", "--set", "measure.max_seconds=2"]
+    done = scalesweep("plan", *options, "--", "python", "train.py", cwd=tmp_path)
+    assert "6 trials" in done.stdout and "About 0.9 to 3.4 minutes" in done.stdout  # the windows are 0.2 of those
+
+
+def test_a_google_store_that_fails_is_given_up(tmp_path):
+    out = f"gs://anonymous@bucket/mine?scheme=http&endpoint_override=127.0.0.1:{free_port()}"
+    done = scalesweep("report", out, cwd=tmp_path, timeout=300)  # Arrow's own patience is 900 s
+    assert done.returncode == 2 and "credentials" in done.stderr and "Traceback" not in done.stderr, done.stderr

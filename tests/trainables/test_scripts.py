@@ -2,6 +2,7 @@
 
 import pytest
 
+from scalesweep.sweeps.cli.terminal import one_line
 from support import HERE, ROOT, assert_rate
 
 TRAIN = f"python {HERE / 'scripts/train.py'}"
@@ -90,12 +91,15 @@ def test_ranks_however_they_start(trial, script, grid, gpus):
         ("--steps 3 --say bye", {}, "failed", "before its rate could be measured"),
         ("--habit never_steps --steps 5 --say bye", {}, "failed", "without an optimizer step. Its last output:\nsaid"),
         ("--habit never_steps", {"measure": {"timeout_seconds": 3}}, "timeout", "No optimizer step"),
-        ("--habit crash", {}, "failed", "ValueError: planted crash"),
     ],
 )
 def test_a_script_that_cannot_be_measured_says_why(trial, arguments, grid, status, words):
     outcome = trial(script=f"{TRAIN} {arguments}", **grid)
     assert outcome.status == status and words in outcome.error
+
+
+def test_a_crashs_progress_line_ends_with_its_cause(trial):
+    assert one_line(trial(script=f"{TRAIN} --habit crash").error).endswith("ValueError: planted crash")
 
 
 @pytest.mark.parametrize("style", ["with_lightning", ("with_trainer")])
