@@ -76,6 +76,37 @@ def test_a_line_in_a_loaders_worker(profiled):
     assert found["share"] > 0.7 and "workers" in found["detail"]
 
 
+@pytest.mark.parametrize("use", ["", "made.get()"], ids=["holds the lock", "is waited for"])
+def test_a_line_in_another_thread(profiled, use):
+    code = f"""
+    import queue, threading{PLAIN}
+    made, _ = queue.Queue(), sgd(model)  # its imports would take minutes beside the thread
+
+    def make():
+        while True:
+            made.put(sum(range(10**6)))  # cause
+
+    threading.Thread(target=make, daemon=True).start(){LOOP}    {use}"""
+    assert first(profiled(code), "line")["share"] > 0.6
+
+
+def test_a_librarys_thread_is_charged_to_the_line_that_gives_it_work(profiled, tmp_path):
+    (library := tmp_path / "site-packages/writer").mkdir(parents=True)
+    (library / "__init__.py").write_text(
+        "import queue, threading\nwork = queue.Queue()\n"
+        "def serve():\n    while True:\n        sum(range(work.get()))\n"
+        "def log():\n    sum(range(10**5))\n    work.put(10**6)\n"
+        "threading.Thread(target=serve, daemon=True).start()"
+    )
+    code = "\n    sys.path.append('site-packages')\n    import writer" + PLAIN + LOOP + "    writer.log()  # cause"
+    assert first(profiled(code), "line")["share"] > 0.6
+
+
+def test_a_thread_that_sleeps_is_no_cause(profiled):
+    code = SLOW + "import threading\n    threading.Thread(target=lambda: time.sleep(600), daemon=True).start()"
+    assert profiled(code + LOOP)["findings"] == []
+
+
 def test_a_line_on_the_one_rank_that_holds_up_the_others(profiled):
     code = SLOW + LOOP + "    time.sleep(0.04 * dist.get_rank())  # cause"
     found = first(profiled(code, gpus=2), "line")

@@ -7,7 +7,7 @@ import linecache
 import os
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +17,7 @@ from scalesweep.trainables.attach import origins
 from scalesweep.trainables.attach.origins import Site
 from scalesweep.trainables.attach.patching import Function
 from scalesweep.trainables.job import Report
-from scalesweep.trainables.probes import padding, stacks
+from scalesweep.trainables.probes import padding, stacks, threads
 from scalesweep.trainables.probes.anatomy import Anatomy
 from scalesweep.trainables.probes.replay import Stopwatch
 from scalesweep.trainables.probes.sampler import Sampler, Stack, admit
@@ -114,13 +114,17 @@ def _without_gradients(call: Function, args: Any, kwargs: Any) -> Any:
     return call(*args, **kwargs)
 
 
+def _stacks(samplers: Iterable[Sampler]) -> dict[Stack, float]:
+    return dict(sum((sampler.stacks() for sampler in samplers), Counter()))
+
+
 class _Sample:
     """The card is drained after each pass, so that no line of the user's is ever found waiting for it."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._step_ms = run, 0.0
-        self._main: Counter[Stack] = Counter()
-        self._workers: Counter[Stack] = Counter()
+        self._main: dict[Stack, float] = {}
+        self._workers: dict[Stack, float] = {}
         self._shapes: set[Any] = set()
         self._inputs: deque[Any] = deque(maxlen=4)
 
@@ -128,23 +132,34 @@ class _Sample:
         run, program = self._run, self._run.brief.sampler
         admit(os.getpid())
         main = [Sampler(program, os.getpid(), run.brief.mailbox)] if program else []
+        others = [Sampler(program, os.getpid(), run.brief.mailbox, main=False)] if program and threads.exist() else []
         workers: dict[int, Sampler] = {}
         self._follow_worker(workers)
-        for sampler in main:
+        for sampler in (*main, *others):
             sampler.wait_until_sampling()
         with self._wrapped():
             _wait_for_card(run)
-            began = time.monotonic()
+            began, worked = time.monotonic(), time.thread_time()
             for _ in range(steps):
                 yield
                 self._follow_worker(workers)
             self._step_ms = 1000 * (time.monotonic() - began) / steps
-        for sampler in (*main, *workers.values()):
+            still = 1 - (time.thread_time() - worked) / (time.monotonic() - began)
+        for sampler in (*main, *others, *workers.values()):
             sampler.stop()
-        self._main = sum((sampler.stacks() for sampler in main), Counter())
-        self._workers = sum((sampler.stacks() for sampler in workers.values()), Counter())
+        self._main, self._workers = _stacks(main), _stacks(workers.values())
         if not self._main:
             run.flags.append("not_sampled")
+        if others:
+            unexplained = still * sum(self._main.values()) - self._asleep()
+            self._main = threads.charged(self._main, _stacks(others), unexplained)
+
+    def _asleep(self) -> float:
+        """Samples in which the main thread waits by design: for loader workers, or for a card's backward pass."""
+        parts = {Part.BACKWARD} if self._run.clock.device.type == "cuda" else set()
+        if self._workers:
+            parts.add(Part.BATCHING)
+        return sum(count for stack, count in self._main.items() if (at := stacks.place(stack)) and at.part in parts)
 
     def _follow_worker(self, samplers: dict[int, Sampler]) -> None:
         """One stands for all. Another takes its place if its epoch ends."""
@@ -203,7 +218,7 @@ class _Sample:
     def rows(self, anatomy: Anatomy, loader: Site | None) -> Iterator[dict[str, Any]]:
         """Milliseconds of a sampled step. A worker's are those of the same length of its own time."""
         for process, counts in {"main": self._main, "worker": self._workers}.items():
-            places: Counter[stacks.Place] = Counter()
+            places: defaultdict[stacks.Place, float] = defaultdict(float)
             for stack, count in counts.items():
                 if found := stacks.place(stack):
                     places[found] += count

@@ -32,9 +32,12 @@ def admit(pid: int) -> None:
 
 
 class Sampler:
-    def __init__(self, program: str, pid: int, folder: str) -> None:
-        self._pid, self._file = pid, Path(tempfile.mkdtemp(dir=folder), "stacks.json")
-        options = "--nonblocking", "--idle", "--full-filenames", "--format=speedscope", f"--rate={_PER_SECOND}"
+    def __init__(self, program: str, pid: int, folder: str, main: bool = True) -> None:
+        """It samples the main thread, or else the other threads while they are at work."""
+        self._pid, self._main, self._file = pid, main, Path(tempfile.mkdtemp(dir=folder), "stacks.json")
+        options = ["--nonblocking", "--full-filenames", "--format=speedscope", f"--rate={_PER_SECOND}"]
+        if main:
+            options.append("--idle")
         self._process = subprocess.Popen(
             [program, "record", f"--pid={pid}", f"--output={self._file}", *options],
             stdin=subprocess.DEVNULL,
@@ -49,7 +52,7 @@ class Sampler:
         self._process.send_signal(signal.SIGINT)
 
     def stacks(self) -> Counter[Stack]:
-        """Of the main thread. There are none if the host forbids reading the process, and py-spy has said why."""
+        """There are none if the host forbids reading the process, and py-spy has said why."""
         try:
             self._process.communicate(timeout=5)
         except subprocess.TimeoutExpired:
@@ -61,4 +64,6 @@ class Sampler:
         frames = [Frame(each["file"], each["line"], each["name"]) for each in taken["shared"]["frames"]]
         threads = [each for each in taken["profiles"] if each["name"].split()[1] == str(self._pid)]
         threads = threads or [each for each in taken["profiles"] if "MainThread" in each["name"]]
+        if not self._main:
+            threads = [each for each in taken["profiles"] if each not in threads]
         return Counter(tuple(frames[at] for at in sample) for thread in threads for sample in thread["samples"])
