@@ -34,6 +34,8 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, causes: dict[str
             "Loss": _loss(recipe),
             "Start-up": _startup(recipe),
         }
+    elif recipe.untried and not recipe.rejected:
+        found = {"Nothing tried": f"The budget is too short for a change and its proof. The script runs at {rate}."}
     else:
         found = {
             "Nothing found": f"No change that was tried is both surely faster and safe. The script runs at {rate}."

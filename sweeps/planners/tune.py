@@ -144,10 +144,14 @@ class Tune:
     def _spare_seconds(self) -> float:
         """For one look, if its verification and the final pairs are still to fit."""
         plain, best = self._cost(self._base), self._cost(self._stages[-1].point)
-        references = 0 if len(self._stages) > 1 else 2 * plain
+        recorded = sum(row["point"] == self._base.id and has(row, VERIFY) for row in self._rows.values())
+        references = max(0, 2 - recorded) * plain
         return self._seconds_left() - best - references - _PAIRS * (plain + best) - _END_SECONDS
 
     def _explore(self, verifier: Verifier, recipe: Recipe) -> Generator[Task, Row, None]:
+        cost = self._cost(self._base)
+        if any(self._open()) and self._spare_seconds() < cost < self._seconds_left() - _END_SECONDS:
+            yield from verifier.prepare(self._base)  # a cold first trial, with its probes, overstates the others
         while candidates := list(self._open()):
             remedy, stage, spare = candidates[0], self._stages[-1], self._spare_seconds()
             self._left, lever = len(candidates) + 2 * _PAIRS, _lever(remedy.settings)

@@ -49,6 +49,10 @@ class Verifier:
         losses = tuning.losses(self._folder)
         return row, losses.loc[losses["trial"] == task.name, "loss"].tolist() if has(row, VERIFY) else []
 
+    def prepare(self, reference: Point) -> Generator[Task, Row, None]:
+        """Runs the first trial that any check will need."""
+        yield from self._record(reference, 0)
+
     def check(self, point: Point, reference: Point) -> Generator[Task, Row, Verdict]:
         """A change that the user has allowed to alter the training is its own reference."""
         row, curve = yield from self._record(point, 0)

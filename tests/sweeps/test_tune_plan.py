@@ -75,6 +75,11 @@ def test_the_proof_fits_in_the_budget_and_a_second_run_goes_on(tmp_path):
     assert Played(tmp_path, done=longer.rows).tasks == []
 
 
+def test_a_cold_first_trial_does_not_end_the_tuning(tmp_path):
+    played = Played(tmp_path, changes=lambda task: {"trial_s": 25} if task.tag == "first" else {}, budget_seconds=120)
+    assert played.seconds <= 120 and played.recipe.settings["cache"] == "device"
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from scalesweep.trainables.attach import graph
 from support import assert_rate, said, write_script
 
 
@@ -22,6 +23,13 @@ def test_another_interpreter_that_has_torch_but_not_scalesweep(script, tmp_path)
     outcome = script("say(prefix=sys.prefix); train()", "env/bin/python train.py", probe=True, **grid)
     assert outcome.status == "ok" and "probes_failed" not in outcome.flags
     assert said(outcome) == [{"prefix": str(tmp_path / "env")}]
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Linear(4, 4), torch.nn.Linear(4, 4, False), torch.nn.Conv1d(4, 4, 1)])
+def test_half_precision_shows_in_the_operands_that_an_older_torch_offers(layer):
+    with torch.autocast("cpu", torch.bfloat16):
+        output = layer(torch.ones(4, 4))
+    assert {each.dtype for node in graph.nodes(output) for each in graph.operands(node)} == {torch.bfloat16}
 
 
 def test_a_script_that_asks_for_a_terminal_gets_one(script):

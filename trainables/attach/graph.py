@@ -35,7 +35,14 @@ def dtypes(losses: Any) -> set[torch.dtype]:
     found = set()
     for node in nodes(losses):
         with contextlib.suppress(RuntimeError, AttributeError):
-            found |= {output.dtype for output in node._input_metadata}
+            seen = node._input_metadata if hasattr(node, "_input_metadata") else operands(node)  # not in torch 2.4
+            found |= {each.dtype for each in seen}
             if is_compiled(node):  # it hides its operators, but not what they saved
                 found |= {tensor.dtype for tensor in node.saved_tensors if tensor is not None}
     return found
+
+
+def operands(node: Any) -> list[torch.Tensor]:
+    """What a product or a convolution saved for its backward pass."""
+    saved = (getattr(node, f"_saved_{name}", None) for name in ("mat1", "mat2", "self", "weight"))
+    return [each for each in saved if isinstance(each, torch.Tensor)]
