@@ -1,5 +1,6 @@
 """The manual's reference tables are the code's own declarations. A failure prints the table to paste."""
 
+import json
 import re
 import shlex
 import shutil
@@ -12,7 +13,7 @@ from scalesweep.analysis.record import schema
 from scalesweep.analysis.stats.summary import DERIVED
 from scalesweep.sweeps.config import spec
 from scalesweep.vocabulary.axes import AXES, spell
-from support import ROOT, scalesweep
+from support import BRIEF, ROOT, scalesweep
 
 
 def axis_row(axis):
@@ -48,8 +49,16 @@ def test_links_lead_to_files():
 def test_the_walk_through_runs_and_names_the_line_that_it_shows(tmp_path):
     text = PAGES[ROOT / "docs/start.md"]
     shutil.copy(ROOT / "examples/train.py", tmp_path)
-    commands = [shlex.split(command)[1:] for command in re.findall(r"```sh\n(scalesweep .*)\n```", text)]
-    commands[0][1:1] = ["--set", "repeats=1", "--set", "measure.max_seconds=2"]  # sooner, and otherwise the same
-    measured, predicted = (scalesweep(*command, cwd=tmp_path) for command in commands)
-    assert measured.returncode == predicted.returncode == 0, measured.stderr + predicted.stderr
-    assert re.search(r"Cause 1 +(train.py:\d+)", text)[1] in measured.stdout and "predicted" in predicted.stdout
+    brief = ["--set", "repeats=1", "--set", f"measure={json.dumps(BRIEF)}"]
+    sooner = {"run": brief, "tune": [*brief, "--budget", "1s"]}
+    printed = []
+    for line in "\n".join(re.findall(r"(?s)```sh\n(.*?)\n```", text)).splitlines():
+        _, verb, *rest = shlex.split(line)
+        ending = ["--epochs", "1"] if verb == "apply" else []
+        done = scalesweep(verb, *sooner.get(verb, []), *rest, *ending, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        printed.append(done.stdout)
+    measured, predicted, tuned, applied, compared = printed
+    assert re.search(r"Cause 1 +(train.py:\d+)", text)[1] in measured and "predicted" in predicted
+    assert "Nothing tried" in tuned and "Not tried: cache=host" in tuned
+    assert applied.startswith("epoch 0") and "bf16" in compared

@@ -125,7 +125,10 @@ class Tune:
         held = {label(each.added) for each in self._stages}
         for remedy in (*listed, *suggested):
             settings = remedy.settings if remedy in listed else freedom.permitted(self._sweep, remedy.settings)
-            if not settings or label(settings) in held or all(stage.row[k] == v for k, v in list(settings.items())[:1]):
+            if not settings or label(settings) in held:
+                continue
+            axis, value = next(iter(settings.items()))
+            if any(each.row[axis] == value for each in self._stages):  # it is in effect, or has been bettered
                 continue
             before, other = self._rejected.get(_lever(settings)), remedy.after
             if before and stage.row["samples_per_s"] < _AGAIN * before.rate:
