@@ -29,6 +29,8 @@ FLAGS = {
     "straggler": "One rank keeps the others waiting. Check the card and data of `straggler_rank`.",
     "restart_estimated": "No epoch ended in time, so its restart is costed from the first. Run again with "
     "--set measure.max_seconds=120.",
+    "short_script": "The script ended before a full window, so it was timed again in a shorter one."
+    " Give it more epochs or steps.",
     SEARCH: "A brief look of `search: best`, which luck may have inflated. Run again to finish the search.",
     FIT: "A few steps, to see whether the batch trains. Put that batch in the grid for a figure.",
     VERIFY: "A few seeded steps, to record the loss. They give no rate.",

@@ -26,7 +26,7 @@ from scalesweep.vocabulary.axes import AXES, label
 
 _WORTH, _PROVEN = 1.05, 1.02  # the least gain of one lever in its look, and of the recipe at the low end
 _AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster
-_PAIRS, _CLOSE_PAIRS, _CLEAR = 3, 5, 1.3
+_PAIRS, _CLOSE_PAIRS, _CLEAR = 3, 5, 1.1
 _END_SECONDS = 10  # for MLflow and the report
 _DISQUALIFYING = {
     "nonfinite_loss": "The loss overflowed, or became NaN.",
@@ -198,11 +198,8 @@ class Tune:
     def _prove(self, recipe: Recipe, steps: int) -> Generator[Task, Row, None]:
         """The looks that chose the recipe would flatter it, so none of them counts here."""
         first, best = self._stages[0], self._stages[-1]
-        close = best.row["samples_per_s"] < _CLEAR * first.row["samples_per_s"]
-        begun = self._pair_task(self._base, _PAIRS).name in self._rows
-        affordable = self._seconds_left() > _CLOSE_PAIRS * (self._cost(first.point) + self._cost(best.point))
-        count, pairs = _CLOSE_PAIRS if begun or (close and affordable) else _PAIRS, []
-        for number in range(count):
+        pairs: list[tuple[Row, Row]] = []
+        while (number := len(pairs)) < (count := self._pairs_wanted(pairs)):
             rows: dict[str, Row] = {}
             for point in (first.point, best.point)[:: -1 if number % 2 else 1]:
                 self._left = 2 * (count - number) - len(rows) - 1
@@ -214,10 +211,10 @@ class Tune:
                 {"settings": settings, "reason": f"Measured again, a trial failed: {failed['error']}"}
             )
             return
-        gain, low, high = intervals.paired_ratio(
-            [tuned["samples_per_s"] / plain["samples_per_s"] for plain, tuned in pairs]
-        )
+        gain, low, high = _gain(pairs)
         if low < _PROVEN:
+            rate = statistics.geometric_mean(plain["samples_per_s"] for plain, _ in pairs)
+            recipe.samples_per_s = recipe.samples_per_s_before = rate
             reason = f"Measured again in {count} pairs, its gain may be noise: {digits.times(gain, low, high)}."
             recipe.rejected.append({"settings": settings, "reason": reason})
             return
@@ -225,10 +222,25 @@ class Tune:
         recipe.gain, recipe.gain_low, recipe.gain_high = gain, low, high
         _describe(recipe, self._stages, pairs, steps)
 
+    def _pairs_wanted(self, pairs: list[tuple[Row, Row]]) -> int:
+        """A small gain gets more, if there is time."""
+        if len(pairs) < _PAIRS or not all(row["samples_per_s"] for pair in pairs for row in pair):
+            return max(_PAIRS, len(pairs))
+        if self._pair_task(self._base, _PAIRS).name in self._rows:
+            return _CLOSE_PAIRS
+        cost = (_CLOSE_PAIRS - _PAIRS) * (self._cost(self._base) + self._cost(self._stages[-1].point))
+        gain, low, _ = _gain(pairs)
+        is_close = gain > _WORTH and low < _CLEAR
+        return _CLOSE_PAIRS if is_close and self._seconds_left() > cost + _END_SECONDS else _PAIRS
+
     def _pair_task(self, point: Point, number: int) -> Task:
         best = self._stages[-1].point
         purpose, probe = f"pair {number + 1}, {self._name(point)}", point is best and not number
         return self._timed(point, number, f"pair-{best.id[:6]}-", purpose, probe=probe)
+
+
+def _gain(pairs: list[tuple[Row, Row]]) -> tuple[float, float, float]:
+    return intervals.paired_ratio([tuned["samples_per_s"] / plain["samples_per_s"] for plain, tuned in pairs])
 
 
 def _lever(settings: Mapping[str, Any]) -> str:

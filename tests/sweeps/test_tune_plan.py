@@ -49,6 +49,15 @@ def test_the_interval_holds_the_true_gain_though_the_looks_were_noisy(tmp_path):
     assert held >= 26
 
 
+def test_a_gain_that_three_pairs_leave_in_doubt_gets_five(tmp_path):
+    def changes(task):
+        is_lucky = task.tag.startswith("pair") and task.repeat < 2 and not task.point.settings["cuda_graphs"]
+        return {"samples_per_s": 3200 * (1.15, 0.92)[task.repeat]} if is_lucky else {}
+
+    recipe = Played(tmp_path, lambda settings: (0, 3 if settings["cuda_graphs"] else 5, 5), changes).recipe
+    assert (recipe.settings, recipe.pairs) == ({"cuda_graphs": True}, 5)
+
+
 def test_pinned_and_forbidden_levers_are_never_tried(tmp_path):
     played = Played(tmp_path, grid={"precision": "fp32", "workers": [0, 3]}, forbid="cache, cuda_graphs")
     tried = {name: {task.point.settings[name] for task in played.tasks} for name in freedom.LEVERS}

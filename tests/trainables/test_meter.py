@@ -36,6 +36,17 @@ def test_a_slow_first_step_is_reported_apart(trial):
     assert steps["warmup"][0] and steps["step_ms"][0] > 1500 and not steps["measured"][0]
 
 
+def test_a_late_slow_step_that_never_recurs_is_warm_up(script):
+    code = """
+        model, calls = Net(), itertools.count()
+        model.register_forward_pre_hook(lambda *_: time.sleep(2 * (next(calls) == 30)))
+        train(model, loader(4, 4000))
+        """
+    outcome = script(code, measure={"min_seconds": 1, "max_seconds": 1})
+    assert_step(outcome, 20)
+    assert outcome.figures["warmup_steps"] > 30
+
+
 def test_several_slow_steps_are_all_warm_up(trial):
     outcome = trial("sleepy", {"step_s": 0.03, "first_s": 0.06, "slow_steps": 8}, measure=STEADY)
     assert_step(outcome, 30)

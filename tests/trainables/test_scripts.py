@@ -98,6 +98,12 @@ def test_a_script_that_cannot_be_measured_says_why(trial, arguments, grid, statu
     assert outcome.status == status and words in outcome.error
 
 
+def test_a_script_that_ends_before_its_window_gets_a_shorter_one(script):
+    outcome = script("train(Net(), loader(4, 400))", measure={"min_seconds": 5, "max_seconds": 5})
+    assert_rate(outcome, 4 / 0.02)
+    assert "short_script" in outcome.flags
+
+
 def test_a_crashs_progress_line_ends_with_its_cause(trial):
     assert one_line(trial(script=f"{TRAIN} --habit crash").error).endswith("ValueError: planted crash")
 

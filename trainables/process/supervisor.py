@@ -103,7 +103,8 @@ class Supervisor:
         # Peers fail because of a killed rank, so it counts as the first to go.
         when = 0 if code < 0 else time.time()
         message = f"{what}." + (f" Its last output:\n{last}" if last else "")
-        self._faults.append(Report(rank, "oom" if oom else "failed", message, too_large=too_large, time=when))
+        status, figures = "oom" if oom else "failed", {} if code else {"stepped_s": self.meters.stepped_s}
+        self._faults.append(Report(rank, status, message, too_large=too_large, figures=figures, time=when))
 
     def _check_limits(self) -> None:
         free, total = limits.memory()

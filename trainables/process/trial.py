@@ -16,7 +16,9 @@ _ON_THE_WAY = (
     "usual_samples",
     "epoch_steps",
     "replay_again_ms",
+    "stepped_s",
 )
+_LEAST_WINDOW_SECONDS = 0.1
 _CPU_IGNORES = {"cudnn_benchmark": True, "precision": "tf32", "pin_memory": True, "data": "pinned"}
 
 
@@ -44,7 +46,21 @@ class Outcome:
 
 
 def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
-    began, inputs = time.time(), Inputs()
+    """A script that ends too soon is started again, with a window that leaves it time for the probes."""
+    began, outcome = time.time(), _attempt(job, nodes, seats)
+    seconds = outcome.figures.get("stepped_s", 0) / 3
+    if seconds > _LEAST_WINDOW_SECONDS:
+        usual = job.measure
+        least, most = min(usual.min_seconds, seconds), min(usual.max_seconds, seconds)
+        shorter = replace(usual, min_seconds=least, max_seconds=most)
+        outcome = _attempt(replace(job, measure=shorter, modes=outcome.modes), nodes, seats)
+        outcome = replace(outcome, flags=[*outcome.flags, "short_script"])
+    figures = {name: value for name, value in outcome.figures.items() if name not in _ON_THE_WAY}
+    return replace(outcome, figures=figures | {"started_at_s": began, "trial_s": time.time() - began})
+
+
+def _attempt(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
+    inputs = Inputs()
     while True:
         for node, seat in zip(nodes, seats, strict=True):
             node.start(job, seat)
@@ -60,9 +76,7 @@ def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outco
     outcome = _combine(job, results)
     if needed:
         outcome = replace(outcome, status="failed", error="No way of starting the ranks worked; see the log.")
-    figures = {name: value for name, value in outcome.figures.items() if name not in _ON_THE_WAY}
-    times = {"started_at_s": began, "trial_s": time.time() - began}
-    return replace(outcome, figures=figures | times, modes=job.modes, inputs=inputs)
+    return replace(outcome, modes=job.modes, inputs=inputs)
 
 
 def _combine(job: Job, results: list[NodeResult]) -> Outcome:

@@ -12,6 +12,7 @@ from scalesweep.trainables.timing.messages import MARK_SECONDS, TOLD, Hello, Rhy
 from scalesweep.trainables.timing.window import (
     Steps,
     Window,
+    awaits_repeat,
     estimate,
     has_backlog,
     has_short_epochs,
@@ -35,6 +36,7 @@ class Meter:
         self._update = Update()
         self._result: tuple[Steps, int, Window] | None = None
         self._flags: list[str] = []
+        self.stepped_s = 0.0  # since the warm-up
 
     def tell(self, update: Update) -> Verdict:
         self._update = update
@@ -42,12 +44,13 @@ class Meter:
         known, count = len(steps.seconds), len(self._told)
         self._memory.read(count, update.card_memory)
         start = max(warm_up(steps), update.floor)
+        self.stepped_s = float(steps.seconds[start:].sum())
         starved = drain = done = False
         if start < known:
             starved = is_starved(steps, start, update.rhythm)
             drain, done = self._judge(steps, start, starved or update.peers_starved)
         recent = steps.seconds[known // 2 :].mean() if known else math.inf
-        gap = max(1, min(2 * count, int(self._horizon(steps.seconds[start:].sum(), recent) / recent)))
+        gap = max(1, min(2 * count, int(self._horizon(self.stepped_s, recent) / recent)))
         return Verdict(drain, done, starved, gap, stride=max(1, min(gap // 4, int(MARK_SECONDS / recent))))
 
     def _horizon(self, measured_s: float, step_s: float) -> float:
@@ -93,6 +96,8 @@ class Meter:
         window = estimate(steps, start, rhythm, starved, short)
         if window is None:
             return False, False
+        if awaits_repeat(steps, window) and steps.seconds[2:].sum() - steps.busy[2:].max() < 4 * measure.max_seconds:
+            return False, False  # as when an epoch's short last batch is compiled, or tuned by cuDNN
         self._result = steps, start, window
         self._flags = ["restart_estimated"] if unsure and window.restart_s > 0.01 * window.step_s else []
         if self._is_clearly_slower(window, refilling=drained >= max(0, known - rhythm.round)):

@@ -18,6 +18,7 @@ class Meters:
             self._listener.bind(path)
         self._listener.listen()
         self._meters: dict[Connection, Any] = {}
+        self.stepped_s = 0.0  # by the rank that spoke last
 
     def serve(self, others: list[Any], seconds: float) -> bool:
         """Waits for a rank's message and answers it. Returns whether one of the others can be read."""
@@ -39,6 +40,7 @@ class Meters:
             self._meters[rank] = Meter(self._measure, message)
         else:
             rank.send(meter.tell(message) if message else meter.report())
+            self.stepped_s = meter.stepped_s
 
     def close(self) -> None:
         self._listener.close()

@@ -54,6 +54,16 @@ def warm_up(steps: Steps) -> int:
     return end
 
 
+def awaits_repeat(steps: Steps, window: Window) -> bool:
+    """Whether one long step weighs on the window, and came too late for `warm_up` to say if it recurs."""
+    inner = window.index[~steps.first[window.index]]
+    if len(inner) < 2:
+        return False
+    second, longest = inner[np.argsort(steps.busy[inner])[-2:]]
+    stands_out = steps.busy[longest] > max(4 * steps.busy[second], 0.2 * window.seconds)
+    return bool(stands_out and longest >= len(steps.seconds) // 2)
+
+
 def refilled(steps: Steps, start: int, rhythm: Rhythm) -> int:
     """Where the window begins after a drain. Until the queues are full all workers run at once, which slows steps."""
     size, half, busy = rhythm.round, (start + len(steps.seconds)) // 2, steps.busy
