@@ -1,4 +1,8 @@
-"""Batches in any nesting of tuples, lists, dicts and dataclasses, with None and strings among the tensors."""
+"""Batches in any nesting of tuples, lists, dicts and dataclasses, with None and strings among the tensors.
+
+torch's pytree enters neither dataclasses nor mappings such as a tokenizer's batch. Registering them there would change
+how the user's own model is compiled.
+"""
 
 import copy
 import ctypes

@@ -46,12 +46,20 @@ def _waits(workers: pd.DataFrame, profile: Mapping[str, Any], trial: Mapping[str
     wait_ms = max(0.0, max(trial["wait_ms"], slowed_ms) - trial["restart_ms"])
     busy = workers[workers["part"] == Part.LOADING]
     fraction = busy["ms"] / workers["ms"].sum()
-    ms = fraction * min(trial["step_ms"], wait_ms / (fraction.sum() or 1))
+    worked_ms = trial["step_ms"] * (trial["workers"] if _fills_the_cores(trial) else 1)
+    ms = fraction * min(worked_ms, wait_ms / (fraction.sum() or 1))
     rest = profile["sites"].get("loader", {}) | {"part": Part.BATCHING.value, "place": "main"}
     return _joined(
-        busy.assign(ms=ms, most_ms=(fraction * trial["step_ms"]).clip(upper=wait_ms)),
+        busy.assign(ms=ms, most_ms=(fraction * worked_ms).clip(upper=wait_ms)),
         pd.DataFrame([rest | {"ms": wait_ms - ms.sum() + trial["restart_ms"]}]),
     )
+
+
+def _fills_the_cores(trial: Mapping[str, Any]) -> bool:
+    """Workers then no longer run beside each other for free, so the work of all of them adds to the step."""
+    if not trial.get("busy_cores"):
+        return False
+    return bool(trial["busy_cores"] * trial["gpus"] / (trial["nodes"] or 1) > 0.9 * trial["cores"])
 
 
 def _while_idle(main: pd.DataFrame, waits: pd.DataFrame, own_ms: float, idle_ms: float) -> pd.DataFrame:

@@ -56,7 +56,8 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, causes: dict[str
 def _loss(recipe: Recipe) -> str:
     last = recipe.levers[-1]
     if last["loss_drift"] is None:
-        return f"Finite over {last['verified_steps']} steps. The changes before the last were verified in full."
+        earlier = " The changes before the last were verified in full." if len(recipe.levers) > 1 else ""
+        return f"Finite over {last['verified_steps']} steps.{earlier}"
     drift, spread = digits.number(last["loss_drift"], 2), digits.number(last["seed_spread"], 2)
     return (
         f"Verified over {last['verified_steps']} steps: {drift} from the script's own, whose seeds are {spread} apart."

@@ -51,3 +51,12 @@ def test_a_sixth_of_a_short_step_is_a_finding_only_if_it_is_reads(code, kinds):
     rows = [{"line": 1, "part": Part.OTHER.value, "ms": 1.0}, {"line": 2, "part": Part.FORWARD.value, "ms": 5.0}]
     found = examined([row | {"file": "train.py", "place": "main"} for row in rows], code=code, step_ms=6.0, wait_ms=0.0)
     assert [each["kind"] for each in found["findings"]] == kinds
+
+
+@pytest.mark.parametrize(("cores", "share"), [(2, 0.8), (16, 0.5)])
+def test_workers_that_fill_the_cores_are_charged_together(cores, share):
+    kinds = [(1, Part.LOADING, "worker"), (2, Part.BATCHING, "worker"), (2, Part.FORWARD, "main")]
+    rows = [{"file": "train.py", "line": line, "part": part.value, "place": at, "ms": 50.0} for line, part, at in kinds]
+    seen = {"workers": 2, "wait_ms": 2.0, "replay_host_ms": 20.0, "busy_cores": 1.95, "gpus": 1, "nodes": 1}
+    (found,) = examined(rows, cores=cores, **seen)["findings"]
+    assert (found["share"], found["gain"]) == pytest.approx((share, 1 / (1 - share)))

@@ -26,8 +26,9 @@ class CoreWatch:
         self._cores = sorted(os.sched_getaffinity(0))
         self._samples: list[_Sample] = []
 
-    def sample(self) -> None:
-        if self._samples and time.monotonic() - self._samples[-1].time < _SAMPLE_SECONDS:
+    def sample(self, window_s: float) -> None:
+        """Listing the processes takes the training's cores too, so it is done more rarely as the window grows."""
+        if self._samples and time.monotonic() - self._samples[-1].time < max(_SAMPLE_SECONDS, window_s / 10):
             return
         own = queued = 0.0
         for process in psutil.Process().children(recursive=True):

@@ -12,7 +12,7 @@ import sys
 from multiprocessing.connection import Connection
 
 _PRELOAD = ("torch._dynamo", "torchvision", "torch.distributed.fsdp", "torch.utils.flop_counter")
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.04
 
 
 def serve(connection: Connection) -> None:

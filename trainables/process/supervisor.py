@@ -70,7 +70,7 @@ class Supervisor:
             self._next_look = time.monotonic() + 0.1
             self._cards.sample()
             if self._reports:
-                self._cores.sample()
+                self._cores.sample(self.meters.stepped_s)
             self._check_limits()
         return "broken" if self._faults else None
 
