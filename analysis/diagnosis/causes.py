@@ -44,7 +44,7 @@ _OF_PART = {Part.COMPILING: "recompile", Part.OTHER: "line"}
 _OF_CODE = {"reads": r"\.(item|cpu|tolist|numpy)\(", "transfer": r"\.(to|cuda)\("}
 _MOSTLY, _MUCH, _LEAST_SHARE = 0.5, 0.2, 0.1
 _LEAST_WEIGHT = 0.25  # a share times its milliseconds, since in a very short step every line has some share
-_LEAST_READS = 0.1  # the same for reads of tensors, a known fault that grows on a GPU
+_LEAST_READS = 0.06  # the same for reads of tensors, a known fault that grows on a GPU
 
 
 @dataclass(frozen=True)
