@@ -105,7 +105,8 @@ def test_a_script_that_ends_before_its_window_gets_a_shorter_one(script):
 
 
 def test_a_crashs_progress_line_ends_with_its_cause(trial):
-    assert one_line(trial(script=f"{TRAIN} --habit crash").error).endswith("ValueError: planted crash")
+    outcome = trial(script=f"{TRAIN} --habit crash")
+    assert outcome.status == "failed" and one_line(outcome.error).endswith("ValueError: planted crash")
 
 
 @pytest.mark.parametrize("style", ["with_lightning", ("with_trainer")])

@@ -20,7 +20,7 @@ from scalesweep.trainables.job import Report
 from scalesweep.trainables.probes import padding, stacks, threads
 from scalesweep.trainables.probes.anatomy import Anatomy
 from scalesweep.trainables.probes.replay import Stopwatch
-from scalesweep.trainables.probes.sampler import Sampler, Stack, admit
+from scalesweep.trainables.probes.sampler import Sampler, Samples, admit
 from scalesweep.vocabulary.parts import Part
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def _without_gradients(call: Function, args: Any, kwargs: Any) -> Any:
     return call(*args, **kwargs)
 
 
-def _stacks(samplers: Iterable[Sampler]) -> dict[Stack, float]:
+def _stacks(samplers: Iterable[Sampler]) -> Samples:
     return dict(sum((sampler.stacks() for sampler in samplers), Counter()))
 
 
@@ -123,8 +123,8 @@ class _Sample:
 
     def __init__(self, run: Run) -> None:
         self._run, self._step_ms = run, 0.0
-        self._main: dict[Stack, float] = {}
-        self._workers: dict[Stack, float] = {}
+        self._main: Samples = {}
+        self._workers: Samples = {}
         self._shapes: set[Any] = set()
         self._inputs: deque[Any] = deque(maxlen=4)
 

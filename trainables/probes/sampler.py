@@ -24,6 +24,7 @@ class Frame(NamedTuple):
 
 
 Stack = tuple[Frame, ...]  # from the outermost in
+Samples = dict[Stack, float]
 
 
 def admit(pid: int) -> None:

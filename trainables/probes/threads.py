@@ -6,9 +6,8 @@ import traceback
 from collections import defaultdict
 
 from scalesweep.trainables.attach.origins import OURS, STANDARD, owner
-from scalesweep.trainables.probes.sampler import Stack
+from scalesweep.trainables.probes.sampler import Samples, Stack
 
-Samples = dict[Stack, float]
 _BLAMELESS = (OURS, STANDARD, "torch")
 
 

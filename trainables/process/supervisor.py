@@ -103,7 +103,8 @@ class Supervisor:
         # Peers fail because of a killed rank, so it counts as the first to go.
         when = 0 if code < 0 else time.time()
         message = f"{what}." + (f" Its last output:\n{last}" if last else "")
-        status, figures = "oom" if oom else "failed", {} if code else {"stepped_s": self.meters.stepped_s}
+        status = "oom" if oom else "failed"
+        figures = {"stepped_s": self.meters.stepped_s} if code == 0 else {}
         self._faults.append(Report(rank, status, message, too_large=too_large, figures=figures, time=when))
 
     def _check_limits(self) -> None:

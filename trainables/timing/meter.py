@@ -79,7 +79,7 @@ class Meter:
         """Whether this rank needs a drain, and whether it has its figure."""
         measure, rhythm, drained = self._measure, self._rhythm(steps), self._update.drained
         known, warm = len(steps.seconds), self._hello.warm
-        late = steps.seconds[start:].sum() >= measure.max_seconds or steps.seconds[2:].sum() >= 4 * measure.max_seconds
+        late = self.stepped_s >= measure.max_seconds or steps.seconds[2:].sum() >= 4 * measure.max_seconds
         short = has_short_epochs(steps, start, rhythm, starved, measure.min_seconds)
         # The first epoch starts cold, so only a later start says what a restart costs.
         unsure = not steps.first[1:].any() and (
