@@ -10,6 +10,7 @@ from scalesweep.analysis.record.schema import trials_table
 from scalesweep.sweeps.planners.schedule import Row
 
 _FEED, _HOST, _COMPUTE = 0.05, 0.1, 0.3  # the least shares of a step that are worth a trial
+_BINDS = 0.2  # a wait of this share hides any gain in the work that comes after it
 _FILL_SHARE = 0.03  # of the budget, that each trial may spend filling a cache
 _SHORT_EPOCH_SECONDS = 60
 _MOST_WORKERS, _BATCH_GROWTH = 32, 8
@@ -19,7 +20,7 @@ _UNKNOWN = {"input": 0.0, "transfer": 0.0, "host": 0.5, "compute": 0.5}
 @dataclass(frozen=True)
 class Remedy:
     settings: dict[str, Any]  # the first is the lever; the others only go with it
-    share: float  # of the step, that it acts on. The larger go first
+    share: float  # of the step, that it acts on
     after: tuple[str, Any, str] | None = None  # it stands in for this setting, if that ended with this status
     refusal: str | None = None  # why it is not worth a trial
 
@@ -27,15 +28,17 @@ class Remedy:
 def remedies(row: Row, first: Row, budget_seconds: float) -> list[Remedy]:
     """`first` is the script as it is."""
     found = split.diagnose(trials_table([dict(row)]).to_pandas()).iloc[0]
-    waiting = row["wait_ms"] / row["step_ms"]
+    waiting, restarting = row["wait_ms"] / row["step_ms"], row["restart_ms"] / row["step_ms"]
     shares = _UNKNOWN | {"input": waiting} if math.isnan(found["compute"]) else found[list(_UNKNOWN)].fillna(0)
     feed = _feed(row, shares["input"], shares["transfer"], found, budget_seconds) if row["data"] == "loader" else ()
-    step = _step(row, shares["host"], shares["compute"])
-    ranked = sorted([*_faults(row, first, shares["input"]), *feed, *step], key=lambda remedy: -remedy.share)
+    is_starved = row["device"] == "cuda" and row["workers"] and min(shares["input"], waiting - restarting) > _BINDS
+    step = () if is_starved else _step(row, shares["host"], shares["compute"])
+    # The card waits for the host, and the host for the loader, so large costs are taken in that order.
+    ranked = sorted([*_faults(row, first), *feed, *step], key=lambda each: -min(each.share, _BINDS))
     return [*ranked, *_altering(row, first)]
 
 
-def _faults(row: Row, first: Row, loading: float) -> Iterator[Remedy]:
+def _faults(row: Row, first: Row) -> Iterator[Remedy]:
     """These hide what the rest of the step needs, so they go first."""
     if row["detect_anomaly"]:
         yield Remedy({"detect_anomaly": False}, 1)
@@ -43,8 +46,6 @@ def _faults(row: Row, first: Row, loading: float) -> Iterator[Remedy]:
         yield Remedy({"threads": cores}, 1)
     if (first.get("collection_share") or 0) > _FEED:
         yield Remedy({"gc_freeze": True}, 1)
-    if row["batched_fetch"] is False and loading > _FEED:
-        yield Remedy({"batched_fetch": True}, loading / 2)
     if row["deterministic"] and row["device"] == "cuda":
         yield Remedy({"deterministic": False}, _HOST)
 
@@ -68,6 +69,8 @@ def _feed(row: Row, loading: float, moving: float, found: Any, budget_seconds: f
         if count != row["workers"]:
             extras = {name: True for name, helps in (("pin_memory", cuda), ("persistent_workers", short)) if helps}
             yield Remedy({"workers": count} | extras, loading)
+        if row["batched_fetch"] is False:
+            yield Remedy({"batched_fetch": True}, loading)
     if row["workers"] and row["restart_ms"] > _FEED * row["step_ms"]:
         yield Remedy({"persistent_workers": True}, row["restart_ms"] / row["step_ms"])
     if cuda and moving > _FEED:
@@ -93,7 +96,7 @@ def _step(row: Row, host: float, compute: float) -> Iterator[Remedy]:
         yield Remedy({"fused_optimizer": True}, compute / 4)
         if not cuda:
             yield Remedy({"threads": 1 if row["threads"] > 1 else max(1, row["cores"] // row["gpus"])}, compute / 4)
-    if host + compute > _COMPUTE:
+    if compute + (0 if row["cuda_graphs"] else host) > _COMPUTE:
         yield Remedy({"compile": True}, 0)  # its trial is the longest
 
 

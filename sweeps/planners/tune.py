@@ -26,6 +26,7 @@ from scalesweep.vocabulary.axes import AXES, label
 
 _WORTH, _PROVEN = 1.05, 1.02  # the least gain of one lever in its look, and of the recipe at the low end
 _AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster
+_HIDDEN = 0.9  # one that cut the kernels to this, and still gained nothing, is tried again after any gain
 _PAIRS, _CLOSE_PAIRS, _CLEAR = 3, 5, 1.1
 _END_SECONDS = 10  # for MLflow and the report
 _DISQUALIFYING = {
@@ -51,7 +52,7 @@ class _Rejection:
     settings: Mapping[str, Any]
     reason: str
     status: str = "ok"
-    rate: float = math.inf  # of the stage that it did not speed up
+    until: float = math.inf  # the rate above which it is worth another try
 
 
 class Tune:
@@ -131,7 +132,7 @@ class Tune:
             if any(each.row[axis] == value for each in self._stages):  # it is in effect, or has been bettered
                 continue
             before, other = self._rejected.get(_lever(settings)), remedy.after
-            if before and stage.row["samples_per_s"] < _AGAIN * before.rate:
+            if before and stage.row["samples_per_s"] <= before.until:
                 continue
             if other and getattr(self._rejected.get(label({other[0]: other[1]})), "status", None) != other[2]:
                 continue
@@ -185,7 +186,9 @@ class Tune:
             return
         if (gain := row["samples_per_s"] / before["samples_per_s"]) < _WORTH:
             reason = f"It was not clearly faster: {digits.times(gain)}."
-            self._rejected[lever] = _Rejection(settings, reason, rate=before["samples_per_s"])
+            is_hidden = (row["kernel_ms"] or math.inf) < _HIDDEN * (before["kernel_ms"] or 0)
+            until = before["samples_per_s"] * (1 if is_hidden else _AGAIN)
+            self._rejected[lever] = _Rejection(settings, reason, until=until)
             return
         altering = {name: value for name, value in self._changes(point).items() if name in freedom.ALTERING}
         verdict = yield from verifier.check(point, self._base.changed(altering))

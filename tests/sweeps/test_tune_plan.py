@@ -22,6 +22,35 @@ def test_it_follows_the_diagnosis_from_one_limit_to_the_next(tmp_path):
     assert [task.point.id == recipe.point for task in played.tasks[-6:]] == [False, True, True, False, False, True]
 
 
+def overlapping(python_ms):
+    """Kernels run in the shadow of the Python that launches them."""
+
+    def costs(settings):
+        kernels = 6 if settings["precision"] == "bf16" else 12
+        return 0, max(0, (2 if settings["cuda_graphs"] else python_ms) - kernels), kernels
+
+    return costs
+
+
+def tried(played):
+    return [task.purpose.removeprefix("try ") for task in played.tasks if task.tag == "try"]
+
+
+def test_the_host_goes_before_larger_kernels_that_wait_for_it(tmp_path):
+    played = Played(tmp_path, overlapping(17))
+    assert tried(played)[0] == "cuda_graphs=true" and played.recipe.gain == pytest.approx(17 / 6)
+
+
+def test_a_lever_that_was_hidden_by_another_limit_is_tried_again(tmp_path):
+    played = Played(tmp_path, overlapping(14))
+    assert tried(played)[0] == "precision=bf16" and played.recipe.gain == pytest.approx(14 / 6)
+
+
+def test_no_trial_is_spent_on_a_step_that_waits_for_busy_workers(tmp_path):
+    played = Played(tmp_path, lambda settings: (20, 5, 5), grid={"workers": 15}, forbid="cache")
+    assert tried(played) == [] and not played.recipe.settings
+
+
 def test_a_lever_that_crashes_makes_way_for_the_next(tmp_path):
     crash = {"status": "failed", "samples_per_s": None, "error": "It crashed."}
     played = Played(tmp_path, changes=lambda task: crash if task.point.settings["cache"] == "device" else {})

@@ -1,5 +1,6 @@
 """A trial leaves the user's files and trackers as they were."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -92,6 +93,18 @@ def test_what_existed_is_unchanged_and_no_trial_resumes_from_another(script, tmp
         assert outcome.status == "ok" and ("no_overlay" in outcome.flags) == bool(either)
         assert said(outcome)[0] == {"resumed": False, "old": "mine"} and said(outcome)[1]["size"] > 100
         assert contents(tmp_path) == before
+
+
+def test_an_install_without_bytecode_is_compiled_once_and_elsewhere(script, tmp_path, tmp_path_factory, monkeypatch):
+    cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr(sys, "pycache_prefix", str(cache / "empty"))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    (tmp_path / "helper.py").write_text("")
+    with contextlib.closing(Node()) as node:
+        outcome = script("import helper; say(found=Path(torch.__cached__).exists()); train()", on=node)
+    assert said(outcome) == [{"found": True}] and list(cache.rglob("helper.*.pyc"))
+    assert not list(tmp_path.rglob("*.pyc")) and not any(name.startswith(str(cache)) for name in outcome.inputs.files)
 
 
 def test_nor_can_another_program_change_a_file(script, tmp_path):

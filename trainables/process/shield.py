@@ -16,7 +16,7 @@ from scalesweep.trainables.process import journal
 from scalesweep.trainables.process.mounts import View
 from scalesweep.trainables.process.traces import Traces
 
-_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR")
+_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "PYTHONPYCACHEPREFIX")
 _SHELF_SECONDS = 86_400
 
 
