@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import _get_sequence_nr as _nodes_made
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 
 from scalesweep.trainables.attach import origins
 from scalesweep.trainables.probes.kernels import is_compute, is_on_card
@@ -63,8 +63,7 @@ class Anatomy:
             yield
             return
         clock.wait(clock.mark())
-        on_card = [ProfilerActivity.CUDA] if clock.device.type == "cuda" else []
-        with profile(activities=[ProfilerActivity.CPU, *on_card]) as profiled:
+        with profile(use_device="cuda" if clock.device.type == "cuda" else None, use_kineto=True) as profiled:
             if sys.gettrace() is None and not run.steps.is_compiled:  # the compiler would trace the tracer
                 self._trace()
             yield
@@ -72,9 +71,9 @@ class Anatomy:
                 sys.settrace(None)
                 self._mark(force=True)
             clock.wait(clock.mark())
-        assert profiled.profiler and profiled.profiler.kineto_results
+        assert profiled.kineto_results
         self._find_parts()
-        self._read(sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns()))
+        self._read(sorted(profiled.kineto_results.events(), key=lambda event: event.start_ns()))
 
     def _trace(self) -> None:
         self.is_traced, self._deadline = True, time.monotonic() + _MOST_SECONDS

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile  # torch.profiler's would take a second to import the compiler
 
 from scalesweep.trainables.attach.patching import Function
 from scalesweep.trainables.probes.replay import Stopwatch
@@ -24,13 +24,13 @@ def on_card(run: Run, step_s: float, most: int) -> Generator[None, None, float |
         return None
     torch.cuda.synchronize()
     run.passes.pauses.clear()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+    with profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiled:
         yield from _pass(steps)
         torch.cuda.synchronize()
-    assert profiled.profiler and profiled.profiler.kineto_results
+    assert profiled.kineto_results
     spans = sorted(
         (event.start_ns(), event.start_ns() + event.duration_ns())
-        for event in profiled.profiler.kineto_results.events()
+        for event in profiled.kineto_results.events()
         if is_compute(event, run.clock.device)
     )
     busy = reached = 0
