@@ -46,37 +46,36 @@ class Outcome:
 
 
 def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
-    """A script that ends too soon is started again, with a window that leaves it time for the probes."""
-    began, outcome = time.time(), _attempt(job, nodes, seats)
-    seconds = outcome.figures.get("stepped_s", 0) / 3
-    if seconds > _LEAST_WINDOW_SECONDS:
-        usual = job.measure
-        least, most = min(usual.min_seconds, seconds), min(usual.max_seconds, seconds)
-        shorter = replace(usual, min_seconds=least, max_seconds=most)
-        outcome = _attempt(replace(job, measure=shorter, modes=outcome.modes), nodes, seats)
-        outcome = replace(outcome, flags=[*outcome.flags, "short_script"])
-    figures = {name: value for name, value in outcome.figures.items() if name not in _ON_THE_WAY}
-    return replace(outcome, figures=figures | {"started_at_s": began, "trial_s": time.time() - began})
-
-
-def _attempt(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
-    inputs = Inputs()
+    """It starts again if the ranks need another mode, and once with a shorter window if the script ends too soon."""
+    began, inputs, flags = time.time(), Inputs(), list[str]()
     while True:
-        for node, seat in zip(nodes, seats, strict=True):
-            node.start(job, seat)
-        while "broken" not in (states := [node.poll(0.05) for node in nodes]) and not all(states):
-            pass
-        results = [node.stop() for node in nodes]
+        results = _attempt(job, nodes, seats)
         for result in results:
             inputs |= result.inputs
         needed = next((report.mode for result in results for report in result.reports if report.mode), None)
-        if needed is None or needed in job.modes:
+        if needed and needed not in job.modes:
+            job = replace(job, modes=(*job.modes, needed))
+            continue
+        outcome = _combine(job, results)
+        seconds = outcome.figures.get("stepped_s", 0) / 3  # which leaves time for the probes
+        if flags or seconds <= _LEAST_WINDOW_SECONDS:
             break
-        job = replace(job, modes=(*job.modes, needed))
-    outcome = _combine(job, results)
+        least, most = min(job.measure.min_seconds, seconds), min(job.measure.max_seconds, seconds)
+        job = replace(job, measure=replace(job.measure, min_seconds=least, max_seconds=most))
+        flags.append("short_script")
     if needed:
         outcome = replace(outcome, status="failed", error="No way of starting the ranks worked; see the log.")
-    return replace(outcome, modes=job.modes, inputs=inputs)
+    figures = {name: value for name, value in outcome.figures.items() if name not in _ON_THE_WAY}
+    figures |= {"started_at_s": began, "trial_s": time.time() - began}
+    return replace(outcome, figures=figures, flags=outcome.flags + flags, modes=job.modes, inputs=inputs)
+
+
+def _attempt(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> list[NodeResult]:
+    for node, seat in zip(nodes, seats, strict=True):
+        node.start(job, seat)
+    while "broken" not in (states := [node.poll(0.05) for node in nodes]) and not all(states):
+        pass
+    return [node.stop() for node in nodes]
 
 
 def _combine(job: Job, results: list[NodeResult]) -> Outcome:
