@@ -6,29 +6,21 @@ scripts of public_scripts.py instead, and their breakdowns are printed.
 
 import argparse
 import contextlib
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
-from public_scripts import GPU, SCRIPTS
+from public_scripts import SCRIPTS, trial
 
 from scalesweep.analysis.record.profiles import examine
-from scalesweep.sweeps.config import spec
-from scalesweep.trainables.job import Seat
-from scalesweep.trainables.process.node import Node
-from scalesweep.trainables.process.trial import run_trial
 
 
 def show(name, folder, arguments):
-    device = "cuda" if GPU else "cpu"
     with contextlib.chdir(folder):
-        sweep = spec.load({"command": f"python {arguments}", "measure": {"min_seconds": 1, "max_seconds": 1.5}}, {})
-    job = replace(sweep.job(sweep.points[0], device, 1), probe=True, profile=True)
-    outcome = run_trial(job, [node], [Seat(cards=("0",) if GPU else ())])
+        outcome = trial(arguments, {}, seconds=1, probe=True, profile=True)
     if not outcome.profiles or "probes_failed" in outcome.flags:
         print(name, outcome.status, outcome.error, outcome.log[-1500:], flush=True)
         return
-    row = {**job.settings, **outcome.figures, "device": device, "point": "", "trial": ""}
+    row = outcome.figures | {"point": "", "trial": ""}
     found = examine(row, outcome.profiles, pd.DataFrame(outcome.steps[0]))["metadata"]["scalesweep"]
     lines = pd.DataFrame(found["lines"])
     card = lines[lines["place"] == "card"]
@@ -47,7 +39,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=lambda text: Path(text).absolute())
 parser.add_argument("scripts", nargs="*")
 parser.add_argument("--public", action="store_true")
-options, node = parser.parse_intermixed_args(), Node()
+options = parser.parse_intermixed_args()
 if options.public:
     for name in options.scripts or SCRIPTS:
         show(name, options.folder / SCRIPTS[name].folder, SCRIPTS[name].arguments())

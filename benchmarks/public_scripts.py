@@ -4,11 +4,27 @@ The folder holds pytorch/examples (77f55b9), kuangliu/pytorch-cifar (49b7aa9), k
 karpathy/nanoGPT (3adf61e1), each with data of the usual shape, and a folder `jpegs` laid out as ImageNet is.
 """
 
+import functools
+from dataclasses import replace
 from typing import NamedTuple
 
+from scalesweep.sweeps.config import spec
+from scalesweep.trainables.job import Seat
 from scalesweep.trainables.process import cards
+from scalesweep.trainables.process.node import Node
+from scalesweep.trainables.process.trial import run_trial
 
 GPU = bool(cards.count())
+_node = functools.cache(Node)
+
+
+def trial(arguments, grid, seconds, **how):
+    """One trial of a script in the working directory, without Ray. Its figures include its settings."""
+    measure, device = {"min_seconds": seconds, "max_seconds": 1.5 * seconds}, "cuda" if GPU else "cpu"
+    sweep = spec.load({"command": f"python {arguments}", "grid": grid, "measure": measure}, {})
+    job = replace(sweep.job(sweep.points[0], device, 1), **how)
+    outcome = run_trial(job, [_node()], [Seat(cards=("0",) if GPU else ())])
+    return replace(outcome, figures={**job.settings, **outcome.figures, "device": device})
 
 
 class Script(NamedTuple):

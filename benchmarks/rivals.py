@@ -1,0 +1,50 @@
+"""What do other ways gain on the scripts that tuning.py tunes? python benchmarks/rivals.py RIVAL FOLDER [SCRIPT...]
+
+`compile` is torch.compile alone, around each model. `doctor` is `train-doctor fix` (PyPI), with the fewest pairs that
+it will judge by. That lets the script write its files, so give it a copy of the folder.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from public_scripts import SCRIPTS, trial
+
+
+def compiled(script):
+    gains = []
+    for number in range(options.pairs):
+        outcomes = {}
+        for on in (None, True)[:: -1 if number % 2 else 1]:
+            outcomes[on] = trial(script.arguments(), {"compile": on} if on else {}, seconds=2)
+            if outcomes[on].status != "ok":
+                return outcomes[on].error
+        gains.append(outcomes[True].figures["samples_per_s"] / outcomes[None].figures["samples_per_s"])
+    return f"{statistics.geometric_mean(gains):.2f}x, from " + ", ".join(f"{gain:.2f}" for gain in gains)
+
+
+def doctored(script):
+    with tempfile.TemporaryDirectory() as out:
+        fix = ["-m", "train_doctor", "fix", "--repeats=4", "--warmup-runs=0", "--steps=20", "--no-card", "--json"]
+        command = [sys.executable, *fix, "--quiet", f"--out={out}", "--", sys.executable, *script.arguments().split()]
+        said = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    return said["headline"] + "".join(f"\n  {each['describe']}: {each['reason']}" for each in said["candidates"])
+
+
+RIVALS = {"compile": compiled, "doctor": doctored}
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("rival", choices=RIVALS)
+parser.add_argument("folder", type=Path)
+parser.add_argument("scripts", nargs="*", default=SCRIPTS)
+parser.add_argument("--pairs", type=int, default=2, help="of compile")
+options = parser.parse_intermixed_args()
+for name in options.scripts:
+    with contextlib.chdir(options.folder / SCRIPTS[name].folder):
+        began, result = time.monotonic(), RIVALS[options.rival](SCRIPTS[name])
+    print(f"{name}, in {time.monotonic() - began:.0f} s: {result}", flush=True)
