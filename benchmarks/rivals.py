@@ -31,8 +31,8 @@ def compiled(script):
 
 def doctored(script):
     with tempfile.TemporaryDirectory() as out:
-        fix = ["-m", "train_doctor", "fix", "--repeats=4", "--warmup-runs=0", "--steps=20", "--no-card", "--json"]
-        command = [sys.executable, *fix, "--quiet", f"--out={out}", "--", sys.executable, *script.arguments().split()]
+        fix = ["-m", "train_doctor", "fix", "--repeats=4", "--warmup-runs=0", "--steps=20", "--timeout=60", "--json"]
+        command = [sys.executable, *fix, "--no-card", f"--out={out}", "--", sys.executable, *script.arguments().split()]
         said = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
     return said["headline"] + "".join(f"\n  {each['describe']}: {each['reason']}" for each in said["candidates"])
 
