@@ -7,11 +7,11 @@ replays the first and goes on where that stopped.
 import json
 import math
 import statistics
-from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from scalesweep.analysis.diagnosis.flags import FLAGS, SEARCH, VERIFY, has
+from scalesweep.analysis.diagnosis.flags import SEARCH, VERIFY, has
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.tuning import AS_IT_IS, Recipe
 from scalesweep.analysis.report import digits
@@ -19,51 +19,27 @@ from scalesweep.analysis.stats import intervals
 from scalesweep.sweeps.config import freedom
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
-from scalesweep.sweeps.planners.remedies import Remedy, remedies
+from scalesweep.sweeps.planners.ladder import WORTH, Candidate, Ladder, Stage
 from scalesweep.sweeps.planners.schedule import Row, Task
-from scalesweep.sweeps.planners.verification import Verdict, Verifier
+from scalesweep.sweeps.planners.verification import Verifier
 from scalesweep.vocabulary.axes import AXES, label
 
-_WORTH, _PROVEN = 1.05, 1.02  # the least gain of one lever in its look, and of the recipe at the low end
-_AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster
-_HIDDEN = 0.9  # one that cut the kernels to this, and still gained nothing, is tried again after any gain
+_PROVEN = 1.02  # the least gain of the recipe, at the low end
 _PAIRS, _CLOSE_PAIRS, _CLEAR = 3, 5, 1.1
+_PAUSES = ("validation_s", "checkpoint_s")
 _END_SECONDS = 10  # for MLflow and the report
-_DISQUALIFYING = {
-    "nonfinite_loss": "The loss overflowed, or became NaN.",
-    "skipped_steps": "The gradients overflowed, so the scaler skipped over a tenth of the steps.",
-    "skipped_batches": "The script gave up batches, as after running out of memory.",
-    "recompiles": FLAGS["recompiles"],
-}
-
-
-@dataclass(frozen=True)
-class _Stage:
-    """The script with the levers kept so far."""
-
-    point: Point
-    row: Row
-    added: Mapping[str, Any]
-    verdict: Verdict
-
-
-@dataclass(frozen=True)
-class _Rejection:
-    settings: Mapping[str, Any]
-    reason: str
-    status: str = "ok"
-    until: float = math.inf  # the rate above which it is worth another try
 
 
 class Tune:
+    _ladder: Ladder  # these two, once the script has been measured
+    _verifier: Verifier
+
     def __init__(
         self, sweep: Sweep, device: str, folder: Folder, done: Mapping[str, Row], seconds_left: Callable[[], float]
     ) -> None:
         self.recipe: Recipe | None = None  # once the plan has ended, if the script ran
         self._sweep, self._device, self._folder, self._seconds_left = sweep, device, folder, seconds_left
         self._base, self._rows = sweep.points[0], dict(done)
-        self._stages: list[_Stage] = []
-        self._rejected: dict[str, _Rejection] = {}  # by the lever's label
         self._left = 0
         self._plan = self._tune()
         self._task = next(self._plan, None)
@@ -106,101 +82,77 @@ class Tune:
             return
         recipe = Recipe(self._device, self._base.id, pinned=freedom.pinned(self._base))
         recipe.samples_per_s = recipe.samples_per_s_before = first["samples_per_s"]
-        self._stages.append(_Stage(self._base, first, {}, Verdict(None)))
-        verifier = Verifier(first, self._folder, "order" in self._sweep.allow, self._run, self._name)
+        self._ladder = Ladder(self._sweep, self._device, first)
+        self._verifier = Verifier(first, self._folder, "order" in self._sweep.allow, self._run, self._name)
         if has(first, "nonfinite_loss"):
             recipe.cautions.append("The script's own loss is not finite, so no change could be verified.")
         else:
-            yield from self._explore(verifier, recipe)
-        if len(self._stages) > 1:
-            recipe.dataset = verifier.dataset
-            yield from self._prove(recipe, verifier.steps)
-        recipe.rejected[:0] = [{"settings": each.settings, "reason": each.reason} for each in self._rejected.values()]
+            yield from self._explore(recipe)
+        if len(self._ladder.stages) > 1:
+            recipe.dataset = self._verifier.dataset
+            yield from self._prove(recipe)
+        rejected = self._ladder.rejected.values()
+        recipe.rejected[:0] = [{"settings": each.settings, "reason": each.reason} for each in rejected]
         self.recipe = recipe
 
-    def _open(self) -> Iterator[Remedy]:
-        """What is still worth a trial from the latest stage, most promising first."""
-        stage = self._stages[-1]
-        suggested = remedies(stage.row, self._stages[0].row, self._sweep.budget_seconds or math.inf)
-        listed = [Remedy(settings, 0) for settings in freedom.listed(self._sweep)]
-        held = {label(each.added) for each in self._stages}
-        for remedy in (*listed, *suggested):
-            settings = remedy.settings if remedy in listed else freedom.permitted(self._sweep, remedy.settings)
-            if not settings or label(settings) in held:
-                continue
-            axis, value = next(iter(settings.items()))
-            if any(each.row[axis] == value for each in self._stages):  # it is in effect, or has been bettered
-                continue
-            before, other = self._rejected.get(_lever(settings)), remedy.after
-            if before and stage.row["samples_per_s"] <= before.until:
-                continue
-            if other and getattr(self._rejected.get(label({other[0]: other[1]})), "status", None) != other[2]:
-                continue
-            if not stage.point.changed(settings).conflict(self._device):
-                yield replace(remedy, settings=settings)
+    def _cost(self, stage: Stage) -> float:
+        """Seconds for a trial of a pair. A look overstates them, with its probes and its cold caches."""
+        look, rows = stage.row, self._rows.values()
+        more_steps = look["warmup_steps"] + look["window_steps"] - self._verifier.steps
+        more_s = more_steps * look["step_ms"] / 1000 + sum(look.get(name) or 0 for name in _PAUSES)
+        own = [row for row in rows if row["point"] == stage.point.id and row["status"] == "ok"]
+        return float(min(row["trial_s"] + more_s * has(row, VERIFY) for row in own))
 
-    def _cost(self, point: Point) -> float:
-        """Seconds for a trial of it, now that caches are warm."""
-        rows = [row for row in self._rows.values() if row["point"] == point.id and row["trial_s"]]
-        window = self._sweep.measure.min_seconds
-        return float(min(row["trial_s"] + window * has(row, VERIFY) for row in rows))
+    def _spare_seconds(self, best: Stage) -> float:
+        """What the final pairs would leave."""
+        return self._seconds_left() - _PAIRS * (self._cost(self._ladder.stages[0]) + self._cost(best)) - _END_SECONDS
 
-    def _spare_seconds(self) -> float:
-        """For one look, if its verification and the final pairs are still to fit."""
-        plain, best = self._cost(self._base), self._cost(self._stages[-1].point)
+    def _look_seconds(self) -> float:
+        """What a look may take, if its verification and the final pairs are still to fit."""
+        plain, best = self._ladder.stages[0], self._ladder.stages[-1]
         recorded = sum(row["point"] == self._base.id and has(row, VERIFY) for row in self._rows.values())
-        references = max(0, 2 - recorded) * plain
-        return self._seconds_left() - best - references - _PAIRS * (plain + best) - _END_SECONDS
+        return self._spare_seconds(best) - self._cost(best) - max(0, 2 - recorded) * self._cost(plain)
 
-    def _explore(self, verifier: Verifier, recipe: Recipe) -> Generator[Task, Row, None]:
-        cost = self._cost(self._base)
-        if any(self._open()) and self._spare_seconds() < cost < self._seconds_left() - _END_SECONDS:
-            yield from verifier.prepare(self._base)  # a cold first trial, with its probes, overstates the others
-        while candidates := list(self._open()):
-            remedy, stage, spare = candidates[0], self._stages[-1], self._spare_seconds()
-            self._left, lever = len(candidates) + 2 * _PAIRS, _lever(remedy.settings)
-            if remedy.refusal:
-                self._rejected[lever] = _Rejection(remedy.settings, remedy.refusal)
-                continue
-            point = stage.point.changed(remedy.settings)
-            task = self._timed(point, 0, "try", f"try {self._name(point)}", role=SEARCH, probe=True, timeout_s=spare)
-            if task.name in self._rows or spare > self._cost(stage.point):
-                row = yield from self._run(task)
-                if row["status"] != "timeout" or spare >= self._sweep.measure.timeout_seconds:
-                    yield from self._judge(remedy.settings, point, row, verifier)
-                    continue
-            recipe.untried = [each.settings for each in candidates]
-            missing = 2 * len(candidates) * self._cost(stage.point) - min(0, spare)
-            recipe.budget_needed_s = 60 * math.ceil(((self._sweep.budget_seconds or 0) + missing) / 60)
-            return
+    def _explore(self, recipe: Recipe) -> Generator[Task, Row, None]:
+        ladder = self._ladder
+        if ladder.open() and self._cost(ladder.stages[0]) < self._seconds_left() - _END_SECONDS:
+            yield from self._verifier.prepare(self._base)  # which also shows what a warm trial costs
+        while candidates := ladder.open():
+            self._left = len(candidates) + 2 * _PAIRS
+            if not (yield from self._try(candidates[0])):
+                recipe.untried = list({label(one.remedy.settings): one.remedy.settings for one in candidates}.values())
+                dearest = max(row["trial_s"] or 0 for row in self._rows.values())
+                missing = (2 * len(candidates) + _PAIRS) * dearest - min(0, self._look_seconds())
+                recipe.budget_needed_s = 60 * math.ceil(((self._sweep.budget_seconds or 0) + missing) / 60)
+                return
 
-    def _judge(
-        self, settings: dict[str, Any], point: Point, row: Row, verifier: Verifier
-    ) -> Generator[Task, Row, None]:
-        lever, before = _lever(settings), self._stages[-1].row
-        raised = [reason for flag, reason in _DISQUALIFYING.items() if has(row, flag) and not has(before, flag)]
-        if has(row, f"no_effect:{next(iter(settings))}"):
-            raised.append("It has nothing to act on here.")
-        if not row["samples_per_s"] or raised:
-            self._rejected[lever] = _Rejection(settings, raised[0] if raised else row["error"], row["status"])
-            return
-        if (gain := row["samples_per_s"] / before["samples_per_s"]) < _WORTH:
-            reason = f"It was not clearly faster: {digits.times(gain)}."
-            is_hidden = (row["kernel_ms"] or math.inf) < _HIDDEN * (before["kernel_ms"] or 0)
-            until = before["samples_per_s"] * (1 if is_hidden else _AGAIN)
-            self._rejected[lever] = _Rejection(settings, reason, until=until)
-            return
+    def _try(self, candidate: Candidate) -> Generator[Task, Row, bool]:
+        """Returns whether there was time for it."""
+        ladder, point, seconds = self._ladder, candidate.point, self._look_seconds()
+        if candidate.remedy.refusal:
+            ladder.reject(candidate, candidate.remedy.refusal, "skipped")
+            return True
+        task = self._timed(point, 0, "try", f"try {self._name(point)}", role=SEARCH, probe=True, timeout_s=seconds)
+        if task.name not in self._rows and seconds <= self._cost(ladder.stages[-1]):
+            return False
+        row = yield from self._run(task)
+        if row["status"] == "timeout" and seconds < self._sweep.measure.timeout_seconds:
+            return False
+        if not (stage := ladder.judge(candidate, row)):
+            return True
         altering = {name: value for name, value in self._changes(point).items() if name in freedom.ALTERING}
-        verdict = yield from verifier.check(point, self._base.changed(altering))
+        verdict = yield from self._verifier.check(point, self._base.changed(altering))
         if verdict.objection:
-            self._rejected[lever] = _Rejection(settings, verdict.objection)
+            ladder.reject(candidate, verdict.objection)
+        elif self._spare_seconds(stage) < -_END_SECONDS:  # it is so slow to start that its own pairs do not fit
+            return False
         else:
-            self._rejected.pop(lever, None)
-            self._stages.append(_Stage(point, row, settings, verdict))
+            ladder.keep(replace(stage, verdict=verdict))
+        return True
 
-    def _prove(self, recipe: Recipe, steps: int) -> Generator[Task, Row, None]:
+    def _prove(self, recipe: Recipe) -> Generator[Task, Row, None]:
         """The looks that chose the recipe would flatter it, so none of them counts here."""
-        first, best = self._stages[0], self._stages[-1]
+        first, best = self._ladder.stages[0], self._ladder.stages[-1]
         pairs: list[tuple[Row, Row]] = []
         while (number := len(pairs)) < (count := self._pairs_wanted(pairs)):
             rows: dict[str, Row] = {}
@@ -223,7 +175,7 @@ class Tune:
             return
         recipe.point, recipe.settings, recipe.pairs = best.point.id, settings, count
         recipe.gain, recipe.gain_low, recipe.gain_high = gain, low, high
-        _describe(recipe, self._stages, pairs, steps)
+        _describe(recipe, self._ladder.stages, pairs, self._verifier.steps)
 
     def _pairs_wanted(self, pairs: list[tuple[Row, Row]]) -> int:
         """A small gain gets more, if there is time."""
@@ -231,13 +183,13 @@ class Tune:
             return max(_PAIRS, len(pairs))
         if self._pair_task(self._base, _PAIRS).name in self._rows:
             return _CLOSE_PAIRS
-        cost = (_CLOSE_PAIRS - _PAIRS) * (self._cost(self._base) + self._cost(self._stages[-1].point))
+        cost = (_CLOSE_PAIRS - _PAIRS) * (self._cost(self._ladder.stages[0]) + self._cost(self._ladder.stages[-1]))
         gain, low, _ = _gain(pairs)
-        is_close = gain > _WORTH and low < _CLEAR
+        is_close = gain > WORTH and low < _CLEAR
         return _CLOSE_PAIRS if is_close and self._seconds_left() > cost + _END_SECONDS else _PAIRS
 
     def _pair_task(self, point: Point, number: int) -> Task:
-        best = self._stages[-1].point
+        best = self._ladder.stages[-1].point
         purpose, probe = f"pair {number + 1}, {self._name(point)}", point is best and not number
         return self._timed(point, number, f"pair-{best.id[:6]}-", purpose, probe=probe)
 
@@ -246,11 +198,7 @@ def _gain(pairs: list[tuple[Row, Row]]) -> tuple[float, float, float]:
     return intervals.paired_ratio([tuned["samples_per_s"] / plain["samples_per_s"] for plain, tuned in pairs])
 
 
-def _lever(settings: Mapping[str, Any]) -> str:
-    return label(dict(list(settings.items())[:1]))
-
-
-def _describe(recipe: Recipe, stages: list[_Stage], pairs: list[tuple[Row, Row]], steps: int) -> None:
+def _describe(recipe: Recipe, stages: list[Stage], pairs: list[tuple[Row, Row]], steps: int) -> None:
     plain, tuned = zip(*pairs, strict=True)
     before, after = (statistics.geometric_mean(row["samples_per_s"] for row in rows) for rows in (plain, tuned))
     recipe.samples_per_s_before, recipe.samples_per_s = before, after

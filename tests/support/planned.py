@@ -48,5 +48,5 @@ class Played:
         row |= {"kernel_ms": kernels, "wait_ms": loading, "load_ms": 40, "load_cpu_ms": 40, "epoch_samples": 5e4}
         row |= {"trial": task.name, "point": task.point.id, "repeat": task.repeat, "flags": task.role or ""}
         row |= {"trial_s": 5, "startup_s": 3 if settings["cache"] == "device" else 1, "tokens_per_s": None}
-        row |= {"warmup_steps": 5, "window_steps": 100, "dataset": "Made", "error": None}
+        row |= {"warmup_steps": 5, "window_steps": 55, "dataset": "Made", "error": None}
         return row | {"batches_checksum": "0", "repeated_samples": 0, "edits": json.dumps([])}

@@ -22,12 +22,13 @@ def test_it_follows_the_diagnosis_from_one_limit_to_the_next(tmp_path):
     assert [task.point.id == recipe.point for task in played.tasks[-6:]] == [False, True, True, False, False, True]
 
 
-def overlapping(python_ms):
-    """Kernels run in the shadow of the Python that launches them."""
+def overlapping(python_ms, load_ms=0):
+    """Kernels run in the shadow of the Python that launches them, and two workers in the shadow of both."""
 
     def costs(settings):
         kernels = 6 if settings["precision"] == "bf16" else 12
-        return 0, max(0, (2 if settings["cuda_graphs"] else python_ms) - kernels), kernels
+        step = max(kernels, 2 if settings["cuda_graphs"] else python_ms)
+        return max(0, load_ms / (settings["workers"] or 2) - step), step - kernels, kernels
 
     return costs
 
@@ -41,9 +42,37 @@ def test_the_host_goes_before_larger_kernels_that_wait_for_it(tmp_path):
     assert tried(played)[0] == "cuda_graphs=true" and played.recipe.gain == pytest.approx(17 / 6)
 
 
-def test_a_lever_that_was_hidden_by_another_limit_is_tried_again(tmp_path):
+def test_a_lever_that_another_limit_hides_is_tried_with_the_cure_for_that(tmp_path):
     played = Played(tmp_path, overlapping(14))
-    assert tried(played)[0] == "precision=bf16" and played.recipe.gain == pytest.approx(14 / 6)
+    assert tried(played)[:2] == ["precision=bf16", "precision=bf16 cuda_graphs=true"]
+    assert played.recipe.gain == pytest.approx(14 / 6) and "precision" not in played.reasons
+
+
+def test_a_loader_that_only_just_keeps_up_does_not_end_the_tuning(tmp_path):
+    """As with CIFAR-10 on an H100, where neither the graphs nor more workers gain anything alone."""
+
+    def changes(task):
+        random = {"status": "skipped", "samples_per_s": None, "error": "Its samples are random."}
+        return {"workers": task.point.settings["workers"] or 2} | (random if task.point.settings["cache"] else {})
+
+    played = Played(tmp_path, overlapping(30, load_ms=60), changes)
+    assert {"cuda_graphs", "workers"} < set(played.recipe.levers[0]["settings"])
+    assert played.recipe.gain == pytest.approx(30 / 6) and sum("cache" in each for each in tried(played)) == 1
+
+
+def test_a_hidden_lever_that_moves_the_loss_does_not_take_a_sound_one_with_it(tmp_path):
+    played = Played(tmp_path, overlapping(14), lambda task: {"offset": task.point.settings["precision"] == "bf16"})
+    assert played.recipe.settings == {"cuda_graphs": True}
+
+
+@pytest.mark.parametrize("budget", range(70, 220, 15))
+def test_a_lever_with_long_trials_does_not_overrun_the_budget(tmp_path, budget):
+    def changes(task):
+        slow = task.point.settings["cache"] and not task.steps
+        return {"trial_s": 15, "validation_s": 10} if slow else {}
+
+    played = Played(tmp_path, changes=changes, budget_seconds=budget)
+    assert played.seconds <= budget and (played.recipe.settings or budget < 100)
 
 
 def test_no_trial_is_spent_on_a_step_that_waits_for_busy_workers(tmp_path):

@@ -1,0 +1,124 @@
+"""The levers that `tune` has kept and rejected so far, and those that are still worth a trial."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from scalesweep.analysis.diagnosis.flags import FLAGS, has
+from scalesweep.analysis.report import digits
+from scalesweep.sweeps.config import freedom
+from scalesweep.sweeps.config.grid import Point
+from scalesweep.sweeps.config.spec import Sweep
+from scalesweep.sweeps.planners.remedies import Remedy, remedies
+from scalesweep.sweeps.planners.schedule import Row
+from scalesweep.sweeps.planners.verification import Verdict
+from scalesweep.vocabulary.axes import label
+
+WORTH = 1.05  # the least gain of one lever in its look
+_AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster
+# A lever that cuts one of these so far, and gains nothing, is hidden by another limit. The replay is the noisier.
+_HIDDEN = {"kernel_ms": 0.9, "replay_device_ms": 0.75}
+_DISQUALIFYING = {
+    "nonfinite_loss": "The loss overflowed, or became NaN.",
+    "skipped_steps": "The gradients overflowed, so the scaler skipped over a tenth of the steps.",
+    "skipped_batches": "The script gave up batches, as after running out of memory.",
+    "recompiles": FLAGS["recompiles"],
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The script with some levers. `added` are those that the last kept stage lacks."""
+
+    point: Point
+    row: Row
+    added: Mapping[str, Any] = field(default_factory=dict)
+    verdict: Verdict = field(default_factory=lambda: Verdict(None))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    remedy: Remedy
+    on: Stage  # whose diagnosis suggested it
+
+    @property
+    def point(self) -> Point:
+        return self.on.point.changed(self.remedy.settings)
+
+
+@dataclass(frozen=True)
+class Rejection:
+    settings: Mapping[str, Any]
+    reason: str
+    status: str = "ok"
+    until: float = math.inf  # the rate above which it is worth another try
+
+
+class Ladder:
+    def __init__(self, sweep: Sweep, device: str, first: Row) -> None:
+        self.stages = [Stage(sweep.points[0], first)]
+        self.rejected: dict[str, Rejection] = {}  # by the lever's label
+        self._sweep, self._device = sweep, device
+        self._hidden: Stage | None = None  # its lever gains only once the next limit is lifted too
+        self._looked: set[str] = set()
+
+    def open(self) -> list[Candidate]:
+        """Most promising first."""
+        beside = self._open(self._hidden, math.inf) if self._hidden else iter(())
+        return [*list(beside)[:1], *self._open(self.stages[-1], self.stages[-1].row["samples_per_s"])]
+
+    def _open(self, stage: Stage, rate: float) -> Iterator[Candidate]:
+        suggested = remedies(stage.row, self.stages[0].row, self._sweep.budget_seconds or math.inf)
+        listed = [Remedy(settings, 0) for settings in freedom.listed(self._sweep)]
+        for remedy in (*listed, *suggested):
+            settings = remedy.settings if remedy in listed else freedom.permitted(self._sweep, remedy.settings)
+            if not settings:
+                continue
+            axis, value = next(iter(settings.items()))
+            if any(value in (each.row[axis], each.added.get(axis)) for each in (*self.stages, stage)):
+                continue  # it is in effect, or has been bettered
+            before, other = self.rejected.get(_lever(settings)), remedy.after
+            if before and rate <= before.until:
+                continue
+            if other and getattr(self.rejected.get(label({other[0]: other[1]})), "status", None) != other[2]:
+                continue
+            candidate = Candidate(replace(remedy, settings=settings), stage)
+            if candidate.point.id not in self._looked and not candidate.point.conflict(self._device):
+                yield candidate
+
+    def reject(self, candidate: Candidate, reason: str, status: str = "ok", until: float = math.inf) -> None:
+        """Beside a hidden lever the fault may be that one's, so only a lever that cannot act is ruled out."""
+        settings = candidate.remedy.settings
+        if candidate.on is self.stages[-1] or status == "skipped":
+            self.rejected[_lever(settings)] = Rejection(settings, reason, status, until)
+
+    def judge(self, candidate: Candidate, row: Row) -> Stage | None:
+        """The next stage, if its look was faster. Its loss is yet to be verified."""
+        settings, before, rate = candidate.remedy.settings, candidate.on.row, self.stages[-1].row["samples_per_s"]
+        self._looked.add(candidate.point.id)
+        raised = [reason for flag, reason in _DISQUALIFYING.items() if has(row, flag) and not has(before, flag)]
+        if has(row, f"no_effect:{next(iter(settings))}"):
+            raised.append("It has nothing to act on here.")
+        if not row["samples_per_s"] or raised:
+            self.reject(candidate, raised[0] if raised else row["error"], row["status"])
+            return None
+        added = {**candidate.on.added, **settings} if candidate.on is self._hidden else settings
+        stage, self._hidden = Stage(candidate.point, row, added), None
+        if (gain := row["samples_per_s"] / rate) >= WORTH:
+            return stage
+        cuts = [(row.get(name) or math.inf) < most * (before.get(name) or 0) for name, most in _HIDDEN.items()]
+        if self._device == "cuda" and any(cuts):
+            self._hidden = stage
+        until = rate if self._hidden else _AGAIN * rate
+        self.reject(candidate, f"It was not clearly faster: {digits.times(gain)}.", until=until)
+        return None
+
+    def keep(self, stage: Stage) -> None:
+        self.stages.append(stage)
+        for axis, value in stage.added.items():
+            self.rejected.pop(label({axis: value}), None)
+
+
+def _lever(settings: Mapping[str, Any]) -> str:
+    return label(dict(list(settings.items())[:1]))
