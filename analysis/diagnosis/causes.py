@@ -165,7 +165,7 @@ def _by_rule(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
     for kind in PAUSES:
         found = cause(kind, (trial.get(f"{kind}_ms") or 0) / _whole_ms(trial), kind)
         sampled = [row for row in profile["rows"] if row["part"] == kind and row["file"]]
-        if sampled and not found.file:
+        if sampled and (kind == "validation" or not found.file):  # its site is only where it begins
             largest = max(sampled, key=lambda row: row["ms"])
             found = replace(found, file=largest["file"], line=largest["line"])
         yield found

@@ -19,6 +19,8 @@ def breakdown(profile: Mapping[str, Any], trial: Mapping[str, Any]) -> pd.DataFr
     paused = [part for part in (Part.VALIDATION, Part.CHECKPOINT) if trial.get(f"{part.value}_s")]
     rows = rows[~rows["part"].isin(paused)]
     card, workers, main = (rows[rows["place"] == place] for place in ("card", "worker", "main"))
+    kernel_ms = min(trial.get("kernel_ms") or card["ms"].sum(), trial["step_ms"])
+    card = card.assign(ms=card["ms"] * kernel_ms / card["ms"].sum())  # kernels on different streams overlap
     if main.empty:
         return card.assign(most_ms=card["ms"], share=card["ms"] / trial["step_ms"])
     waits = pd.DataFrame(columns=[*_COLUMNS, "most_ms"])
@@ -26,8 +28,7 @@ def breakdown(profile: Mapping[str, Any], trial: Mapping[str, Any]) -> pd.DataFr
         main, waits = main[main["part"] != Part.BATCHING], _waits(workers, profile, trial)
     own_ms = max(0.0, trial["step_ms"] - waits["ms"].sum())
     if trial["device"] == "cuda":
-        kernel_ms = trial.get("kernel_ms") or card["ms"].sum()
-        host = _while_idle(main, waits, own_ms, max(0.0, trial["step_ms"] - kernel_ms))
+        host = _while_idle(main, waits, own_ms, trial["step_ms"] - kernel_ms)
     else:
         host = _joined(main.assign(ms=main["ms"] * own_ms / main["ms"].sum()), waits)
     rows = _joined(host, card)

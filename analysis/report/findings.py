@@ -66,7 +66,8 @@ class Focus:
             return pd.DataFrame()
         idle = self.lines[self.lines["place"] != "card"]
         rows: list[Any] = [("idle", "waiting for the host", idle["ms"].sum(), idle["share"].sum())]
-        card = card.assign(module=card["module"].str.split(".").str[:3].str.join("."), operator=card["call"])
+        modules = card["module"].map(lambda name: ".".join(name.split(".")[:3]), na_action="ignore")
+        card = card.assign(module=modules, operator=card["call"])
         for by in ("module", "operator"):
             largest = card.groupby(by)[["ms", "share"]].sum().nlargest(10, "ms")
             rows += [(by, *each) for each in largest.itertuples()]

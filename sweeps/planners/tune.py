@@ -222,5 +222,8 @@ def _describe(recipe: Recipe, stages: list[Stage], pairs: list[tuple[Row, Row]],
         )
     verified = stages[-1].verdict.row
     assert verified
-    edits = [edit | {"axis": axis} for axis, edit in json.loads(verified["edits"]) if axis in recipe.settings]
-    recipe.edits = [edit for at, edit in enumerate(edits) if edit not in edits[:at]]
+    edits: dict[str, Any] = {}  # levers share their helpers
+    for axis, edit in json.loads(verified["edits"]):
+        if axis in recipe.settings:
+            edits.setdefault(repr(edit), edit | {"axis": axis})
+    recipe.edits = list(edits.values())

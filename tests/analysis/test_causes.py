@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from scalesweep.analysis.record.profiles import examine
 from scalesweep.analysis.record.schema import FINDINGS_SCHEMA, LINES_SCHEMA
+from scalesweep.analysis.report.findings import Focus
 from scalesweep.vocabulary.parts import Part
 
 ROW = st.fixed_dictionaries(
@@ -18,6 +19,8 @@ ROW = st.fixed_dictionaries(
         "part": st.sampled_from([part.value for part in Part]),
         "place": st.sampled_from(["main", "worker", "card"]),
         "ms": st.floats(0.1, 50),
+        "module": st.sampled_from([None, "Net.body.0.conv"]),
+        "call": st.sampled_from([None, "aten::mm"]),
     }
 )
 
@@ -29,15 +32,28 @@ def examined(rows, steps_ms=(100.0,), code="x", **figures):
     return json.loads(json.dumps(examine(trial | figures, {0: profile}, steps)))["metadata"]["scalesweep"]
 
 
-@given(st.lists(ROW, max_size=4), st.sampled_from(["cpu", "cuda"]), st.integers(0, 1))
-def test_any_profile_gives_rows_that_can_be_stored(rows, device, workers):
+@given(
+    st.lists(ROW, max_size=4), st.sampled_from(["cpu", "cuda"]), st.integers(0, 1), st.sampled_from([None, 5.0, 120.0])
+)
+def test_any_profile_gives_rows_that_can_be_stored_and_shown(rows, device, workers, kernel_ms):
     rows = [dict(zip(("file", "line"), row["at"], strict=True)) | row for row in rows]
     rows = [row for row in rows if device == "cuda" or row["place"] != "card"]
-    found = examined(rows, device=device, workers=workers, padding_share=0.9)
-    assert len(pa.Table.from_pylist(found["findings"], FINDINGS_SCHEMA)) == len(found["findings"])
-    shares = pa.Table.from_pylist(found["lines"], LINES_SCHEMA)["share"].to_pylist()
+    found = examined(rows, device=device, workers=workers, padding_share=0.9, kernel_ms=kernel_ms)
+    findings = pa.Table.from_pylist(found["findings"], FINDINGS_SCHEMA).to_pandas()
+    lines = pa.Table.from_pylist(found["lines"], LINES_SCHEMA).to_pandas()
     if device == "cpu" and any(row["place"] == "main" and row["part"] != "batching" for row in rows):
-        assert sum(shares) == pytest.approx(1)
+        assert lines["share"].sum() == pytest.approx(1)
+    assert lines["share"].sum() < 1 + 1e-9
+    focus = Focus(findings, lines, "trace.json", found["source"], pd.DataFrame())
+    assert focus.on_card().empty == all(row["place"] != "card" for row in rows)
+    assert set(focus.annotated()) <= {"train.py"} and len(focus.sentences()) >= min(3, len(findings))
+
+
+def test_kernels_that_overlap_share_the_time_that_the_card_was_busy():
+    kinds = [("card", 60.0), ("card", 30.0), ("main", 100.0)]
+    rows = [{"part": Part.FORWARD.value, "place": place, "ms": ms} for place, ms in kinds]
+    lines = examined(rows, device="cuda", kernel_ms=60.0)["lines"]
+    assert sorted((each["place"], each["ms"]) for each in lines) == [("card", 20), ("card", 40), ("main", 40)]
 
 
 def test_a_mean_that_hides_pauses_is_a_finding_even_without_samples():

@@ -56,6 +56,16 @@ def test_a_cause_of_no_known_kind_gets_its_line_its_call_and_its_bound(profiled)
     assert sum(row["ms"] for row in figures["lines"] if row["part"] == "backward") == pytest.approx(21, rel=0.3)
 
 
+def test_validation_that_the_samples_miss_still_has_a_line(profiled):
+    validate = """\
+    if step in (10, 25):
+            model.eval()  # cause
+            time.sleep(1)
+            model.train()
+    """
+    first(profiled(SLOW + LOOP + validate), "validation")
+
+
 def test_expected_work_and_a_cheap_read_are_no_finding(profiled):
     figures = profiled(SLOW + LOOP + "    model.weight.sum().item()")
     assert figures["findings"] == [] and figures["synced_norms"] == 0 and figures["buckets"].count("[") == 2

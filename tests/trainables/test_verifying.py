@@ -165,10 +165,12 @@ def test_the_pasted_lines_do_what_the_levers_do(verify, tmp_path, grid):
     assert drift(changed.losses, own.losses) < 0.03 * np.mean(own.losses)
     edits = json.loads(changed.figures["edits"])
     assert {axis for axis, _ in edits} == set(grid) and {edit["file"] for _, edit in edits} == {"train.py"}
-    (tmp_path / "pasted.py").write_text(paste((tmp_path / "train.py").read_text(), [edit for _, edit in edits]))
+    saving = "torch.save(model, 'whole.pt')\nimport copy\nassert (new := copy.deepcopy(model)).forward.__self__ is new"
+    pasted = paste((tmp_path / "train.py").read_text(), [edit for _, edit in edits])
+    (tmp_path / "pasted.py").write_text(pasted + saving)
     done = subprocess.run([sys.executable, "pasted.py"], cwd=tmp_path, capture_output=True, text=True)
     losses = [float(line.split()[1]) for line in done.stdout.splitlines()]
-    assert len(losses) == 32, done.stderr
+    assert len(losses) == 32 and not done.returncode, done.stderr
     assert losses[:20] == pytest.approx(changed.losses, rel=0.03, abs=0.5)
 
 

@@ -74,7 +74,7 @@ def of_loader(run: Run) -> Site | None:
 
 
 def watch(run: Run) -> dict[str, Site | None]:
-    """The result fills as the script runs: by axis, and for checkpoints, the first line that asked for it."""
+    """The result fills as the script runs: by axis, and for pauses, the first line that asked for it."""
     found: dict[str, Site | None] = {}
 
     def note(name: str, holder: Any, function: str) -> None:
@@ -93,6 +93,8 @@ def watch(run: Run) -> dict[str, Site | None]:
     note("threads", torch, "set_num_threads")
     note("checkpoint", torch, "save")
     after_import("safetensors.torch")(lambda module: note("checkpoint", module, "save_file"))
-    run.after_step[1].append(lambda: found.pop("checkpoint", None))  # what was saved before the training is none
+    note("validation", torch.nn.Module, "eval")
+    for pause in ("checkpoint", "validation"):  # what came before the training is none
+        run.after_step[1].append(functools.partial(found.pop, pause, None))
     run.loaders.on_create.append(lambda arguments: vars(arguments["self"]).update({_LOADER_SITE: here()}))
     return found

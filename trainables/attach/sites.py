@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from scalesweep.trainables.attach.run import Run
 
 _SITE = "_scalesweep_site"
+_PLAIN_COPIES = """\
+def keep_copies_plain(kind):  # or torch.save(model) would fail, and a deepcopy would run the original's weights
+    state = kind.__getstate__
+    kind.__getstate__ = lambda self: {key: value for key, value in state(self).items() if key != "forward"}"""
 
 
 def _statements(site: Site) -> list[ast.stmt]:
@@ -90,6 +94,11 @@ class Sites:
     def before_training(self, code: str, model: Model | None = None) -> list[Edit]:
         found = self._models.get(model) if model else next(iter(self._models.values()), None)
         return self._edit(found[0] if found else self._backward, "before", code)
+
+    def replacing_forward(self, model: Model, name: str, *codes: str) -> list[Edit]:
+        """`codes` set the `forward` of the module that `name` gives."""
+        codes = _PLAIN_COPIES, f"keep_copies_plain(type({name}))", *codes
+        return [edit for code in codes for edit in self.before_training(code, model)]
 
     def at_backward(self, code: str) -> list[Edit]:
         return self._edit(self._backward, "rewrite", code)

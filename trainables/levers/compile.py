@@ -64,5 +64,5 @@ def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
         edit
         for model, name in compiled
         if model.was_compiled
-        for edit in sites.before_training(f"{name}.forward = torch.compile({name}.forward)", model)
+        for edit in sites.replacing_forward(model, name, f"{name}.forward = torch.compile({name}.forward)")
     ]

@@ -233,6 +233,6 @@ def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
     for model, name in sites.models():
         if model in run.seen.get("needs_our_graphs", ()):
             return []
-        edits += sites.before_training(_PASTE, model)
-        edits += sites.before_training(f"use_cuda_graphs({model.inner_name(name)})", model)
+        inner = model.inner_name(name)
+        edits += sites.replacing_forward(model, inner, _PASTE, f"use_cuda_graphs({inner})")
     return edits

@@ -120,10 +120,9 @@ def paste(run: Run, sites: Sites, precision: str) -> list[Edit]:
     if precision not in AUTOCAST:
         switches = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32"
         return sites.before_training(f"{switches} = {precision == 'tf32'}")
-    edits = []
+    edits, helper = [], _PASTE.format(device=run.job.device, dtype=AUTOCAST[precision])
     for model, name in sites.models():
-        edits += sites.before_training(_PASTE.format(device=run.job.device, dtype=AUTOCAST[precision]), model)
-        edits += sites.before_training(f"{name}.forward = in_half_precision({name}.forward)", model)
+        edits += sites.replacing_forward(model, name, helper, f"{name}.forward = in_half_precision({name}.forward)")
     if precision == "fp16":
         edits += sites.before_training(f'scaler = torch.amp.GradScaler("{run.job.device}")')
         edits += sites.at_backward(_PASTE_SCALER)
