@@ -14,6 +14,8 @@ _BINDS = 0.2  # a wait of this share hides any gain in the work that comes after
 _FILL_SHARE = 0.03  # of the budget, that each trial may spend filling a cache
 _SHORT_EPOCH_SECONDS = 60
 _MOST_WORKERS, _BATCH_GROWTH = 32, 8
+_GRAPH_ROOM = 0.45  # of the card
+_NO_ROOM = "A graph keeps its memory, so a batch of another shape, such as an epoch's last, might not fit beside it."
 _UNKNOWN = {"input": 0.0, "transfer": 0.0, "host": 0.5, "compute": 0.5}
 
 
@@ -80,7 +82,8 @@ def _feed(row: Row, loading: float, moving: float, found: Any, budget_seconds: f
 def _step(row: Row, host: float, compute: float) -> Iterator[Remedy]:
     cuda, images = row["device"] == "cuda", not row["tokens_per_s"]
     if cuda and host > _HOST:
-        yield Remedy({"cuda_graphs": True}, host)
+        is_full = (row["peak_memory_gib"] or 0) > _GRAPH_ROOM * (row.get("card_memory_gib") or math.inf)
+        yield Remedy({"cuda_graphs": True}, host, refusal=_NO_ROOM if is_full else None)
         yield Remedy({"fused_optimizer": True}, host)
     if compute > _COMPUTE:
         if row["precision"] not in ("bf16", "fp16"):

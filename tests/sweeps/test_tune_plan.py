@@ -80,6 +80,13 @@ def test_no_trial_is_spent_on_a_step_that_waits_for_busy_workers(tmp_path):
     assert tried(played) == [] and not played.recipe.settings
 
 
+@pytest.mark.parametrize("peak_gib", [30, 50])
+def test_graphs_must_leave_room_for_a_batch_that_no_trial_saw(tmp_path, peak_gib):
+    played = Played(tmp_path, changes=lambda task: {"peak_memory_gib": peak_gib, "card_memory_gib": 80})
+    assert ("cuda_graphs" in played.recipe.settings) == (peak_gib == 30)
+    assert ("might not fit" in played.reasons.get("cuda_graphs", "")) == (peak_gib == 50)
+
+
 def test_a_lever_that_crashes_makes_way_for_the_next(tmp_path):
     crash = {"status": "failed", "samples_per_s": None, "error": "It crashed."}
     played = Played(tmp_path, changes=lambda task: crash if task.point.settings["cache"] == "device" else {})

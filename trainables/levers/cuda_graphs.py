@@ -73,7 +73,7 @@ def _capture_calls(run: Run, model: Model) -> None:
             given = batches.leaves((args, kwargs))
             key = (*map(_signature, given), *kwargs, *surroundings())
             capture = next((each for each in captures.get(key, ()) if each.is_free()), None)
-            if capture is None and sum(map(len, captures.values())) < _MOST:
+            if capture is None and _has_room(sum(map(len, captures.values())), model.device):
                 if kwargs or captures[key] or len(batches.tensors(args)) < len(given):
                     run.seen.setdefault("needs_our_graphs", set()).add(model)  # torch's helper cannot do these
                 try:
@@ -86,6 +86,13 @@ def _capture_calls(run: Run, model: Model) -> None:
 
     model.wrap_inner(wrap)
     model.is_opaque = True
+
+
+def _has_room(count: int, device: torch.device) -> bool:
+    """Each capture keeps its memory. After another, a call that is not captured must still fit."""
+    if count == 0 or count >= _MOST:
+        return count == 0
+    return bool(3 * torch.cuda.memory_reserved(device) < torch.cuda.get_device_properties(device).total_memory)
 
 
 def _surroundings(module: torch.nn.Module) -> Callable[[], Iterator[Any]]:
