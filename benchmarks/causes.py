@@ -29,7 +29,7 @@ def show(name, folder, arguments):
         f"{card['share'].sum():.0%}; it added {row['profile_s']:.1f} s"
     )
     for each in found["findings"]:
-        gain = f"{each['gain'] or float('inf'):.1f}x {'measured' if each['gain_measured'] else 'at most'}"
+        gain = each["gain"] and f"{each['gain']:.1f}x {'measured' if each['gain_measured'] else 'at most'}"
         print(f"  {each['kind']} {each['share']:.0%}, {gain}, at {each['file']}:{each['line']}: {each['code']}")
     for by in ("part", "module", "call") if len(card) else ():
         print(f"  kernels by {by}:", card.groupby(by)["share"].sum().nlargest(4).round(2).to_dict(), flush=True)

@@ -1,5 +1,6 @@
 """The causes of a slow step: any line that costs much and is no expected work, with a few rules for known kinds."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -77,6 +78,7 @@ def find(
     for pattern in _patterns(steps, trial):
         found = _explained(pattern, found)
     found = [replace(cause, gain=cause.gain or _bound(cause.share)) for cause in found]
+    found = [replace(cause, gain=None) if cause.gain == math.inf else cause for cause in found]
     stepping = trial["step_ms"] / _whole_ms(trial)
     return sorted(found, key=lambda cause: -cause.share * (1 if cause.kind in PAUSES else stepping))
 
@@ -85,9 +87,9 @@ def _whole_ms(trial: Mapping[str, Any]) -> float:
     return float(trial["step_ms"] + sum(trial.get(f"{kind}_ms") or 0 for kind in PAUSES))
 
 
-def _bound(share: float) -> float | None:
+def _bound(share: float) -> float:
     """Samples cannot tell a share of 95% from one of 99%, whose bounds are five times apart."""
-    return 1 / (1 - share) if share < 0.9 else None
+    return 1 / (1 - share) if share < 0.9 else math.inf
 
 
 def _matters(cause: Cause, trial: Mapping[str, Any]) -> bool:
@@ -152,7 +154,8 @@ def _by_rule(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
         detail = f"The sampled steps had {trial['input_shapes']:.0f} shapes." if axis == "cudnn_benchmark" else None
         yield cause(_OF_LEVER.get(axis, axis), 1 - 1 / gain, axis, gain=gain, gain_measured=True, detail=detail)
     if trial.get("workers") and not trial.get("persistent_workers"):
-        yield cause("restarts", trial["restart_ms"] / trial["step_ms"], "loader")
+        most = max(trial["wait_ms"], trial["restart_ms"]) / trial["step_ms"]  # new workers' later batches are late too
+        yield cause("restarts", trial["restart_ms"] / trial["step_ms"], "loader", gain=_bound(most))
     if trial.get("workers") and trial.get("batched_fetch") is False and trial.get("load_ms"):
         wait_ms = min(trial["wait_ms"] - trial["restart_ms"], trial["load_ms"] / trial["workers"])
         yield cause("rows", wait_ms / trial["step_ms"], "loader")

@@ -50,8 +50,10 @@ def _waits(workers: pd.DataFrame, profile: Mapping[str, Any], trial: Mapping[str
     worked_ms = trial["step_ms"] * (trial["workers"] if _fills_the_cores(trial) else 1)
     ms = fraction * min(worked_ms, wait_ms / (fraction.sum() or 1))
     rest = profile["sites"].get("loader", {}) | {"part": Part.BATCHING.value, "place": "main"}
+    # Samples of a worker's brief lines read low, so the bound lets the loader's own work shrink with them.
+    most_ms = fraction * max(worked_ms, wait_ms / (fraction.sum() or 1))
     return _joined(
-        busy.assign(ms=ms, most_ms=(fraction * worked_ms).clip(upper=wait_ms)),
+        busy.assign(ms=ms, most_ms=most_ms.clip(upper=wait_ms)),
         pd.DataFrame([rest | {"ms": wait_ms - ms.sum() + trial["restart_ms"]}]),
     )
 

@@ -81,7 +81,7 @@ def where(finding: Any) -> str:
 
 def _gain(finding: Any) -> str:
     if pd.isna(finding.gain):
-        return ""
+        return "possibly over 10x"
     return f"{finding.gain:.1f}x, measured" if finding.gain_measured else f"at most {finding.gain:.1f}x"
 
 

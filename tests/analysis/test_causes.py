@@ -75,4 +75,10 @@ def test_workers_that_fill_the_cores_are_charged_together(cores, share):
     rows = [{"file": "train.py", "line": line, "part": part.value, "place": at, "ms": 50.0} for line, part, at in kinds]
     seen = {"workers": 2, "wait_ms": 2.0, "replay_host_ms": 20.0, "busy_cores": 1.95, "gpus": 1, "nodes": 1}
     (found,) = examined(rows, cores=cores, **seen)["findings"]
-    assert (found["share"], found["gain"]) == pytest.approx((share, 1 / (1 - share)))
+    assert (found["share"], found["gain"]) == pytest.approx((share, 5))  # at most, it never waits for the loader
+
+
+@pytest.mark.parametrize(("wait_ms", "gain"), [(75.0, 4), (95.0, None)])
+def test_the_bound_of_restarts_covers_all_the_waiting(wait_ms, gain):
+    (found,) = examined([], workers=2, wait_ms=wait_ms, restart_ms=50.0)["findings"]
+    assert (found["kind"], found["share"], found["gain"]) == ("restarts", 0.5, gain)

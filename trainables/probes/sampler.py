@@ -3,6 +3,7 @@
 import ctypes
 import json
 import signal
+import statistics
 import subprocess
 import tempfile
 from collections import Counter
@@ -67,4 +68,11 @@ class Sampler:
         threads = threads or [each for each in taken["profiles"] if "MainThread" in each["name"]]
         if not self._main:
             threads = [each for each in taken["profiles"] if each not in threads]
-        return Counter(tuple(frames[at] for at in sample) for thread in threads for sample in thread["samples"])
+        return Counter(stack for thread in threads for stack in _whole(thread["samples"], frames))
+
+
+def _whole(samples: list[list[int]], frames: list[Frame]) -> list[Stack]:
+    """A stack that changed while it was read may lack its outer frames, and so the user's line."""
+    stacks = [tuple(frames[at] for at in sample) for sample in samples if sample]
+    root = statistics.mode(stack[0].file for stack in stacks) if stacks else None
+    return [stack for stack in stacks if stack[0].file == root]
