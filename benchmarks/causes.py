@@ -20,13 +20,13 @@ def show(name, folder, arguments):
     if not outcome.profiles or "probes_failed" in outcome.flags:
         print(name, outcome.status, outcome.error, outcome.log[-1500:], flush=True)
         return
-    row = outcome.figures | {"point": "", "trial": ""}
+    row = outcome.figures | {"point": "", "trial": "", "flags": ",".join(outcome.flags)}
     found = examine(row, outcome.profiles, pd.DataFrame(outcome.steps[0]))["metadata"]["scalesweep"]
     lines = pd.DataFrame(found["lines"])
     card = lines[lines["place"] == "card"]
     print(
         f"{name}: a {row['step_ms']:.3g} ms step; the breakdown sums to {lines['share'].sum():.1%}, of which kernels "
-        f"{card['share'].sum():.0%}; it added {row['profile_s']:.1f} s"
+        f"{card['share'].sum():.0%}; it added {row['profile_s']:.1f} s. {row['flags']}"
     )
     for each in found["findings"]:
         gain = each["gain"] and f"{each['gain']:.1f}x {'measured' if each['gain_measured'] else 'at most'}"

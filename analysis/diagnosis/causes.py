@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from scalesweep.analysis.diagnosis.flags import DISTURBED, has
 from scalesweep.vocabulary.parts import EXPECTED, Part
 
 FIXES = {
@@ -151,6 +152,9 @@ def _by_rule(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
         return Cause(kind, share, rank, **profile["sites"].get(site, {}), **more)
 
     for axis, gain in profile["gains"].items():
+        if axis == "gc_freeze" and 1 - 1 / gain > 2 * trial["collection_share"]:  # the host sped up after the window
+            yield cause("collection", trial["collection_share"], axis)
+            continue
         detail = f"The sampled steps had {trial['input_shapes']:.0f} shapes." if axis == "cudnn_benchmark" else None
         yield cause(_OF_LEVER.get(axis, axis), 1 - 1 / gain, axis, gain=gain, gain_measured=True, detail=detail)
     if trial.get("workers") and not trial.get("persistent_workers"):
@@ -177,7 +181,7 @@ def _by_rule(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
 def _patterns(steps: pd.DataFrame, trial: Mapping[str, Any]) -> Iterator[Cause]:
     inner = steps[steps["measured"] & ~steps["epoch_start"]]
     busy = (inner["step_ms"] - inner["wait_ms"]).clip(lower=0).to_numpy()
-    if len(busy) < 20:
+    if len(busy) < 20 or has(trial, DISTURBED):  # another process makes the same patterns
         return
     fifths = np.array([np.median(part) for part in np.array_split(busy, 5)])
     if (np.diff(fifths) > 0.03 * fifths[0]).all() and fifths[-1] > 1.5 * fifths[0]:

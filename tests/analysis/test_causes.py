@@ -25,9 +25,10 @@ ROW = st.fixed_dictionaries(
 )
 
 
-def examined(rows, steps_ms=(100.0,), code="x", **figures):
+def examined(rows, steps_ms=(100.0,), code="x", gains=(), **figures):
     trial = {"point": "p", "trial": "t", "device": "cpu", "step_ms": 100.0, "wait_ms": 30.0, "restart_ms": 0.0}
-    profile = {"rows": rows, "sites": {}, "gains": {}, "source": {"train.py": {"1": code}}, "spans": []}
+    trial["flags"] = ""
+    profile = {"rows": rows, "sites": {}, "gains": dict(gains), "source": {"train.py": {"1": code}}, "spans": []}
     steps = pd.DataFrame({"step_ms": steps_ms}).assign(wait_ms=0.0, measured=True, epoch_start=False)
     return json.loads(json.dumps(examine(trial | figures, {0: profile}, steps)))["metadata"]["scalesweep"]
 
@@ -60,6 +61,20 @@ def test_a_mean_that_hides_pauses_is_a_finding_even_without_samples():
     (found,) = examined([], [500.0 if step % 20 == 0 else 10.0 for step in range(100)])["findings"]
     assert (found["kind"], found["file"], found["share"]) == ("pauses", None, pytest.approx(2450 / 3450))
     assert examined([], [10.0] * 100)["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps_ms"), [("pauses", [500.0, *[10.0] * 19] * 5), ("slowing", [10.0 + step for step in range(100)])]
+)
+def test_a_pattern_is_not_blamed_on_the_script_while_other_processes_take_the_cores(kind, steps_ms):
+    assert [each["kind"] for each in examined([], steps_ms, flags="unsteady")["findings"]] == [kind]
+    assert examined([], steps_ms, flags="disturbed,unsteady")["findings"] == []
+
+
+@pytest.mark.parametrize(("timed", "share", "measured"), [(0.4, 0.5, True), (0.2, 0.2, False)])
+def test_the_collector_gets_no_gain_that_its_own_time_cannot_explain(timed, share, measured):
+    (found,) = examined([], gains={"gc_freeze": 2.0}, collection_share=timed)["findings"]
+    assert (found["kind"], found["share"], found["gain_measured"]) == ("collection", share, measured)
 
 
 @pytest.mark.parametrize(("code", "kinds"), [("norm = sum(p.item() for p in sizes)", ["reads"]), ("log(step)", [])])
