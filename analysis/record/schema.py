@@ -98,6 +98,7 @@ TRIAL: Columns = {
     "warmup_steps": (int, "steps before the window"),
     "buckets": (str, "DDP's, in JSON: the MiB of each, and the ms by which it is ready before the backward pass ends"),
     "cause": (str, "the kind and place of the trial's largest finding"),
+    "inert_axes": (str, "those that have nothing to act on in this training, and that `tune` therefore leaves out"),
     "cards": (str, "which cards it used, on its first node"),
     "purpose": (str, "what `tune` ran the trial for"),
     "dataset": (str, "in a verifying trial, the class of the training's dataset"),

@@ -37,7 +37,8 @@ def remedies(row: Row, first: Row, budget_seconds: float) -> list[Remedy]:
     step = () if is_starved else _step(row, shares["host"], shares["compute"])
     # The card waits for the host, and the host for the loader, so large costs are taken in that order.
     ranked = sorted([*_faults(row, first), *feed, *step], key=lambda each: -min(each.share, _BINDS))
-    return [*ranked, *_altering(row, first)]
+    inert = set((first.get("inert_axes") or "").split(","))
+    return [each for each in (*ranked, *_altering(row, first)) if inert.isdisjoint(each.settings)]
 
 
 def _faults(row: Row, first: Row) -> Iterator[Remedy]:
@@ -80,7 +81,7 @@ def _feed(row: Row, loading: float, moving: float, found: Any, budget_seconds: f
 
 
 def _step(row: Row, host: float, compute: float) -> Iterator[Remedy]:
-    cuda, images = row["device"] == "cuda", not row["tokens_per_s"]
+    cuda = row["device"] == "cuda"
     if cuda and host > _HOST:
         is_full = (row["peak_memory_gib"] or 0) > _GRAPH_ROOM * (row.get("card_memory_gib") or math.inf)
         yield Remedy({"cuda_graphs": True}, host, refusal=_NO_ROOM if is_full else None)
@@ -90,11 +91,10 @@ def _step(row: Row, host: float, compute: float) -> Iterator[Remedy]:
             yield Remedy({"precision": "bf16"}, compute)
             if cuda:
                 yield Remedy({"precision": "fp16"}, compute, ("precision", "bf16", "skipped"))
-        if images:
-            yield Remedy({"channels_last": True}, compute)
+        yield Remedy({"channels_last": True}, compute)
         if cuda and row["precision"] in ("default", "fp32"):
             yield Remedy({"precision": "tf32"}, compute)
-        if cuda and images:
+        if cuda:
             yield Remedy({"cudnn_benchmark": True}, compute / 2)
         yield Remedy({"fused_optimizer": True}, compute / 4)
         if not cuda:

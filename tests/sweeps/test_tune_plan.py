@@ -80,6 +80,13 @@ def test_no_trial_is_spent_on_a_step_that_waits_for_busy_workers(tmp_path):
     assert tried(played) == [] and not played.recipe.settings
 
 
+def test_no_trial_is_spent_on_a_lever_with_nothing_to_act_on(tmp_path):
+    inert = {"fused_optimizer", "channels_last", "cudnn_benchmark"}
+    for name, axes in (("all", set()), ("some", inert)):
+        played = Played(tmp_path / name, lambda _: (0, 5, 5), lambda _, axes=axes: {"inert_axes": ",".join(axes)})
+        assert inert - {each.partition("=")[0] for each in tried(played)} == axes
+
+
 @pytest.mark.parametrize("peak_gib", [30, 50])
 def test_graphs_must_leave_room_for_a_batch_that_no_trial_saw(tmp_path, peak_gib):
     played = Played(tmp_path, changes=lambda task: {"peak_memory_gib": peak_gib, "card_memory_gib": 80})

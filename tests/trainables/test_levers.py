@@ -92,6 +92,23 @@ def test_compile(script, device):
     assert said(outcome)[-1]["seen"] == [2, 0, 1] and said(outcome)[-1]["whole"]
 
 
+def test_a_frozen_convolution_takes_channels_last(script):
+    outcome = script(
+        """
+        body = nn.Conv2d(3, 4, 2, device=device).requires_grad_(False)
+        train(nn.Sequential(body, nn.Flatten(), Net()), DataLoader(torch.rand(4000, 3, 2, 2, device=device), 4))
+        """,
+        channels_last=True,
+    )
+    assert outcome.figures["channels_last"] and "no_effect:channels_last" not in outcome.flags
+    assert outcome.figures["inert_axes"] == ""
+
+
+def test_a_trial_says_which_levers_have_nothing_to_act_on(script):
+    inert = script("torch.optim.SGD = torch.optim.Rprop; train()").figures["inert_axes"]
+    assert set(inert.split(",")) == {"channels_last", "cudnn_benchmark", "fused_optimizer"}
+
+
 def test_a_scripts_own_choices_can_be_turned_off(script):
     outcome = script(
         """

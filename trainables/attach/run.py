@@ -78,6 +78,11 @@ class Run:
         known = [weight for model in self.models.trained() for weight in model.trainable] + self.steps.weights
         return list({id(weight): weight for weight in known}.values())
 
+    def all_weights(self) -> list[torch.Tensor]:
+        """With those that are frozen."""
+        known = [weight for model in self.models.all for weight in model.module.parameters()] + self.steps.weights
+        return list({id(weight): weight for weight in known}.values())
+
     def send(self, report: Report) -> None:
         reporting.send(report, self.brief.mailbox)
 
@@ -178,6 +183,7 @@ class Run:
             raise TrialError("No batch was fetched during the timed steps, so their samples are not known.")
         report.gpus = self.ledger.cards
         report.figures |= reporting.describe(self.clock.device) | levers.observe(self) | self.figures
+        report.figures["inert_axes"] = ",".join(levers.inert(self))
         report.figures["gradient_mib"] = sum(each.numel() * each.element_size() for each in self.weights()) / 2**20
         steps, seconds = self._started
         report.figures["startup_s"] = max(0.0, seconds - steps * report.figures["step_ms"] / 1000)

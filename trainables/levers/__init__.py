@@ -5,6 +5,7 @@
 - `observe(run)`, called after the timed window. It returns the value in effect, or None where there is nothing for
   the axis to act on;
 - `accepts(run)`, called if that is not the point's value. It returns whether the difference is harmless;
+- `can_act(run)`, called after the timed window too. `tune` spends no trial on an axis for which it returns false;
 - `paste(run, sites, value)`, called in a verifying trial. It returns the same change as edits in plain PyTorch;
 - `suspect(run, figures)`, called when the lines are profiled. It returns whether the axis may be costing time. The
   context manager `relieved(run)` then lifts that cost for a few steps.
@@ -59,6 +60,10 @@ def observe(run: Run) -> dict[str, Any]:
             fix = "Check that the script honours its argument" if axis in job.passed else AXES[axis].remedy
             raise Unsupported(f"The point has {axis}={spell(asked)}, but the training ran with {spell(actual)}. {fix}.")
     return found
+
+
+def inert(run: Run) -> list[str]:
+    return [axis for axis, can_act in _functions("can_act") if not can_act(run)]
 
 
 def paste(run: Run, sites: Sites) -> Iterator[tuple[str, Edit]]:

@@ -72,8 +72,12 @@ def _save_contiguous() -> None:
     around(torch.optim.Optimizer, "state_dict")(lambda original, self: batches.map_leaves(plain, original(self)))
 
 
+def can_act(run: Run) -> bool:
+    return any(map(_is_image, run.all_weights()))
+
+
 def observe(run: Run) -> bool | None:
-    images = list(filter(_is_image, run.weights()))
+    images = list(filter(_is_image, run.all_weights()))
     if not images:
         return None if run.job.asked("channels_last") else False
     telling = [each for each in images if each.is_contiguous() != each.is_contiguous(memory_format=_layout(each))]

@@ -18,6 +18,11 @@ def apply(run: Run, on: bool) -> None:
     vars(type(torch.backends.cudnn))["benchmark"].setter = torch._C._set_cudnn_benchmark = lambda *_: None
 
 
+def can_act(run: Run) -> bool:
+    """It chooses only among the algorithms of convolutions."""
+    return any(weight.dim() > 2 for weight in run.all_weights())
+
+
 def observe(run: Run) -> bool:
     return bool(torch.backends.cudnn.benchmark)
 

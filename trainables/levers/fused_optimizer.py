@@ -47,9 +47,16 @@ def _is_fused(optimizer: Any) -> bool:
     return all(group.get("fused") for group in optimizer.param_groups)
 
 
+def _able(run: Run) -> list[Any]:
+    return [each for each in run.steps.stepped or run.steps.optimizers if "fused" in each.defaults]
+
+
+def can_act(run: Run) -> bool:
+    return bool(_able(run))
+
+
 def observe(run: Run) -> bool:
-    able = [each for each in run.steps.stepped or run.steps.optimizers if "fused" in each.defaults]
-    return bool(able) and all(map(_is_fused, able))
+    return can_act(run) and all(map(_is_fused, _able(run)))
 
 
 def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
