@@ -17,7 +17,7 @@ def breakdown(profile: Mapping[str, Any], trial: Mapping[str, Any]) -> pd.DataFr
     """
     rows = pd.DataFrame(profile["rows"], columns=_COLUMNS).astype({"ms": float})
     paused = [part for part in (Part.VALIDATION, Part.CHECKPOINT) if trial.get(f"{part.value}_s")]
-    rows = rows[~rows["part"].isin(paused)]
+    rows = rows[~rows["part"].isin([*paused, *profile["paused"]])]  # the first pause may come after the window
     card, workers, main = (rows[rows["place"] == place] for place in ("card", "worker", "main"))
     kernel_ms = min(trial.get("kernel_ms") or card["ms"].sum(), trial["step_ms"])
     card = card.assign(ms=card["ms"] * kernel_ms / card["ms"].sum())  # kernels on different streams overlap

@@ -25,10 +25,11 @@ ROW = st.fixed_dictionaries(
 )
 
 
-def examined(rows, steps_ms=(100.0,), code="x", gains=(), **figures):
+def examined(rows, steps_ms=(100.0,), code="x", gains=(), paused=(), **figures):
     trial = {"point": "p", "trial": "t", "device": "cpu", "step_ms": 100.0, "wait_ms": 30.0, "restart_ms": 0.0}
     trial["flags"] = ""
     profile = {"rows": rows, "sites": {}, "gains": dict(gains), "source": {"train.py": {"1": code}}, "spans": []}
+    profile["paused"] = paused
     steps = pd.DataFrame({"step_ms": steps_ms}).assign(wait_ms=0.0, measured=True, epoch_start=False)
     return json.loads(json.dumps(examine(trial | figures, {0: profile}, steps)))["metadata"]["scalesweep"]
 
@@ -55,6 +56,14 @@ def test_kernels_that_overlap_share_the_time_that_the_card_was_busy():
     rows = [{"part": Part.FORWARD.value, "place": place, "ms": ms} for place, ms in kinds]
     lines = examined(rows, device="cuda", kernel_ms=60.0)["lines"]
     assert sorted((each["place"], each["ms"]) for each in lines) == [("card", 20), ("card", 40), ("main", 40)]
+
+
+@pytest.mark.parametrize("part", [Part.VALIDATION.value, Part.CHECKPOINT.value])
+def test_a_pause_that_only_the_samples_met_is_no_part_of_the_step(part):
+    kinds = [(1, part), (2, Part.FORWARD.value)]
+    rows = [{"file": "train.py", "line": line, "part": each, "place": "main", "ms": 50.0} for line, each in kinds]
+    found = examined(rows, paused=[part])
+    assert [(each["line"], each["share"]) for each in found["lines"]] == [(2, 1)] and found["findings"] == []
 
 
 def test_a_mean_that_hides_pauses_is_a_finding_even_without_samples():

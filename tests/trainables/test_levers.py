@@ -96,7 +96,11 @@ def test_a_frozen_convolution_takes_channels_last(script):
     outcome = script(
         """
         body = nn.Conv2d(3, 4, 2, device=device).requires_grad_(False)
-        train(nn.Sequential(body, nn.Flatten(), Net()), DataLoader(torch.rand(4000, 3, 2, 2, device=device), 4))
+        model = nn.Sequential(body, nn.Flatten(), Net())
+        optimizer = sgd(model[2])
+        for batch in DataLoader(torch.rand(4000, 3, 2, 2, device=device), 4):
+            model(batch).mean().backward()
+            optimizer.step()
         """,
         channels_last=True,
     )

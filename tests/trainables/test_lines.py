@@ -66,6 +66,77 @@ def test_validation_that_the_samples_miss_still_has_a_line(profiled):
     first(profiled(SLOW + LOOP + validate), "validation")
 
 
+VALIDATED = """
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            time.sleep(0.015)  # cause
+            return torch.ones(4)
+
+    def score():
+        time.sleep(0.04)
+
+    def validate():
+        model.eval()
+        with torch.no_grad():
+            for batch in DataLoader(Rows(), 2):
+                model(batch)
+        score()
+        model.train()
+
+    def validated_batches():
+        while True:
+            yield from loader(4, 24)
+            validate()
+
+    def step(batch):
+        model(batch).mean().backward()
+        optimizer.step()
+
+    optimizer = sgd(model)
+"""
+LAYOUTS = {
+    "after the loop": """
+    while True:
+        model.train()
+        for batch in loader(4, 24):
+            step(batch)
+        model.eval()
+        with torch.no_grad():
+            for batch in DataLoader(Rows(), 2):
+                model(batch)
+        score()
+    """,
+    "in the loop": """
+    for number, batch in enumerate(batches, 1):
+        step(batch)
+        if number % 6 == 0:
+            validate()
+    """,
+    "in a generator": """
+    batches = validated_batches()
+    while True:
+        batch = next(batches)
+        step(batch)
+    """,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_what_validation_loads_and_scores_is_no_part_of_the_step(profiled, layout):
+    figures = profiled(SLOW + VALIDATED + LAYOUTS[layout])
+    first(figures, "validation")
+    assert len(figures["findings"]) == 1
+    assert sum(row["share"] for row in figures["lines"] if row["part"] == "backward") > 0.8
+
+
+def test_a_line_beside_the_validation_is_still_part_of_the_step(profiled):
+    figures = profiled(SLOW + VALIDATED + LAYOUTS["in the loop"] + "    time.sleep(0.021)")
+    assert {each["kind"] for each in figures["findings"]} == {"validation", "line"}
+
+
 def test_expected_work_and_a_cheap_read_are_no_finding(profiled):
     figures = profiled(SLOW + LOOP + "    model.weight.sum().item()")
     assert figures["findings"] == [] and figures["synced_norms"] == 0 and figures["buckets"].count("[") == 2

@@ -21,6 +21,7 @@ from scalesweep.trainables.probes import padding, stacks, threads
 from scalesweep.trainables.probes.anatomy import Anatomy
 from scalesweep.trainables.probes.replay import Stopwatch
 from scalesweep.trainables.probes.sampler import Sampler, Samples, admit
+from scalesweep.trainables.probes.validating import Validating
 from scalesweep.vocabulary.parts import Part
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ def profile(run: Run, report: Report) -> Generator[None, None, dict[str, Any]]:
     source = _source([*rows, *named.values()], run.job.folder)
     figures["profile_s"] = time.monotonic() - began
     spans = sorted(anatomy.spans, key=lambda span: -span[3])[:_MOST_SPANS]
-    return {"rows": rows, "sites": named, "gains": gains, "source": source, "spans": spans}
+    paused = [pause.kind for pause in run.passes.pauses]
+    return {"rows": rows, "sites": named, "gains": gains, "source": source, "spans": spans, "paused": paused}
 
 
 def _source(places: list[dict[str, Any]], folder: str) -> dict[str, dict[int, str]]:
@@ -127,6 +129,7 @@ class _Sample:
         self._workers: Samples = {}
         self._shapes: set[Any] = set()
         self._inputs: deque[Any] = deque(maxlen=4)
+        self._validating = Validating(run.passes)
 
     def take(self, steps: int) -> Generator[None, None, None]:
         run, program = self._run, self._run.brief.sampler
@@ -137,7 +140,7 @@ class _Sample:
         self._follow_worker(workers)
         for sampler in (*main, *others):
             sampler.wait_until_sampling()
-        with self._wrapped():
+        with self._wrapped(), self._validating.watching():
             _wait_for_card(run)
             began, worked = time.monotonic(), time.thread_time()
             for _ in range(steps):
@@ -175,6 +178,8 @@ class _Sample:
 
         def drained(plain: Function, is_the_model: bool) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
+                if torch.is_grad_enabled():
+                    self._validating.note_training()
                 if is_the_model and torch.is_grad_enabled():
                     self._inputs.append((args, kwargs))
                 if is_the_model and not torch.is_grad_enabled():
@@ -221,7 +226,8 @@ class _Sample:
             places: defaultdict[stacks.Place, float] = defaultdict(float)
             for stack, count in counts.items():
                 if found := stacks.place(stack):
-                    places[found] += count
+                    validates = process == "main" and found.part != Part.CHECKPOINT and self._validating.holds(stack)
+                    places[found._replace(part=Part.VALIDATION) if validates else found] += count
             total = sum(count for stack, count in counts.items() if not stacks.is_between_steps(stack))
             for found, count in places.items():
                 site = found.frame or (loader if found.part in (Part.LOADING, Part.BATCHING) else None)
