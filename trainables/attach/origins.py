@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import functools
+import linecache
 import re
 import sys
 import sysconfig
@@ -34,6 +36,11 @@ def owner(file: str) -> str | None:
     if "/torchinductor_" in file:
         return "torch"
     return STANDARD if file.startswith((sysconfig.get_path("stdlib"), "<")) else None
+
+
+@functools.cache
+def syntax(file: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(file)))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import linecache
 import re
 import sys
 from types import FrameType
@@ -29,8 +28,7 @@ def keep_copies_plain(kind):  # or torch.save(model) would fail, and a deepcopy 
 
 def _statements(site: Site) -> list[ast.stmt]:
     """Those that hold the line, from the innermost out to its function."""
-    tree = ast.parse("".join(linecache.getlines(site.file)))
-    holding = [each for each in ast.walk(tree) if isinstance(each, ast.stmt)]
+    holding = [each for each in ast.walk(origins.syntax(site.file)) if isinstance(each, ast.stmt)]
     holding = [each for each in reversed(holding) if each.lineno <= site.line <= (each.end_lineno or 0)]
     return holding[: next((at for at, each in enumerate(holding) if isinstance(each, ast.FunctionDef)), None)]
 

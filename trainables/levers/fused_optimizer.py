@@ -56,7 +56,8 @@ def can_act(run: Run) -> bool:
 
 
 def observe(run: Run) -> bool:
-    return can_act(run) and all(map(_is_fused, _able(run)))
+    able = _able(run)
+    return bool(able) and all(map(_is_fused, able))
 
 
 def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:

@@ -2,14 +2,12 @@
 
 import ast
 import contextlib
-import functools
-import linecache
 import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from scalesweep.trainables.attach.origins import OURS, owner
+from scalesweep.trainables.attach.origins import OURS, owner, syntax
 from scalesweep.trainables.attach.passes import Pass, Passes
 from scalesweep.trainables.probes.sampler import Frame, Stack
 
@@ -66,16 +64,13 @@ def _here() -> Stack:
 def _region(stack: Stack, training: list[Stack]) -> _Region | None:
     """The outermost statement of a validation's stack that the training's stacks do not pass through."""
     for depth, frame in enumerate(stack):
-        training = [each for each in training if depth < len(each) and each[depth][::2] == frame[::2]]
-        if lines := _apart(_parsed(frame.file), frame.line, {each[depth].line for each in training}):
+        training = [each for each in training if depth < len(each)]
+        beside = [each[depth] for each in training]
+        busy = {other.line for other in beside if (other.file, other.function) == (frame.file, frame.function)}
+        if lines := _apart(syntax(frame.file), frame.line, busy):
             return _Region(frame.file, frame.name, lines)
         training = [each for each in training if each[depth] == frame]
     return None
-
-
-@functools.cache
-def _parsed(file: str) -> ast.AST:
-    return ast.parse("".join(linecache.getlines(file)))
 
 
 def _apart(node: ast.AST, line: int, training: set[int]) -> range | None:
