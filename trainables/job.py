@@ -1,6 +1,7 @@
 """The plain data that passes between the driver, a node and its ranks."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -46,6 +47,7 @@ class Job:
     passed: tuple[str, ...] = ()  # the axes that the training is told of, and applies itself
     swept: tuple[str, ...] = ()  # the axes that differ between the sweep's points
     measure: Measure = Measure()
+    budget_s: float = math.inf  # it is stopped then, even before its timeout
     kind: str = TIME
     probe: bool = False
     profile: bool = False  # the probes also find the lines that the time goes to

@@ -58,8 +58,6 @@ class Progress:
             result = f"{digits.number(row['samples_per_s'])} samples/s"
             notes = {" (a brief trial)": task.role, " (disturbed by other processes)": has(row, DISTURBED)}
             result += "".join(note for note, applies in notes.items() if applies)
-        elif row["status"] == "timeout" and task.timeout_s <= (row["trial_s"] or 0):
-            result = "stopped, since the budget has no more time for it"
         else:
             result = f"{row['status']}: {one_line(row['error'])[:360].rstrip('.')}"
         ending = f", {remaining} left" if left and not self._console.is_terminal else ""

@@ -99,7 +99,8 @@ class Dispatcher:
         return replace(
             job,
             swept=self._swept,
-            measure=replace(measure, timeout_seconds=min(measure.timeout_seconds, task.timeout_s)),
+            measure=measure,
+            budget_s=task.timeout_s,
             probe=task.probe,
             profile=task.probe and not task.role,
             kind=TIME if task.measure else task.role or TIME,

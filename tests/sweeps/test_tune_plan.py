@@ -1,12 +1,10 @@
 """What `tune` tries, keeps and claims, on a made-up training."""
 
 import math
-from dataclasses import replace
 
 import pytest
 
 from scalesweep.sweeps import InputError
-from scalesweep.sweeps.cli.progress import Progress
 from scalesweep.sweeps.config import freedom, spec
 from support.planned import Played, step_ms
 
@@ -190,11 +188,3 @@ def test_a_budget_is_a_length_of_time():
     for wrong in ("soon", "0", "-5m", "", "5 days"):
         with pytest.raises(InputError, match="Write 90s"):
             freedom.seconds(wrong)
-
-
-@pytest.mark.parametrize(("allowed_s", "words"), [(20, "the budget has no more time"), (900, "Raise it")])
-def test_a_trial_that_the_budget_stopped_does_not_ask_for_a_longer_timeout(tmp_path, capsys, allowed_s, words):
-    task = replace(Played(tmp_path).tasks[0], timeout_s=allowed_s)
-    row = {"status": "timeout", "error": "Raise it.", "trial_s": 20.5, "samples_per_s": None, "flags": ""}
-    Progress([]).trial(task, row, 0)
-    assert words in capsys.readouterr().err

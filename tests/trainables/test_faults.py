@@ -24,6 +24,11 @@ def test_a_fault_is_an_outcome_and_leaves_no_process(trial, tmp_path, fault, sta
     assert not any(map(alive, [started["pid"], started["daemon"], *stepping["workers"]]))
 
 
+def test_a_trial_that_the_budget_stops_asks_for_more_budget_and_not_for_a_longer_timeout(trial):
+    outcome = trial("faulty", {"fault": "hang"}, job={"budget_s": 1})
+    assert outcome.status == "timeout" and "--budget" in outcome.error and "timeout_seconds" not in outcome.error
+
+
 @pytest.mark.parametrize(("fault", "words"), [("segfault", "Rank 1 was killed by SIGSEGV"), ("raise", "planted")])
 def test_one_dead_rank_ends_the_trial_and_is_named_as_the_cause(trial, fault, words):
     outcome = trial("faulty", {"fault": fault, "on_rank": 1}, gpus=2)

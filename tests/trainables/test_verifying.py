@@ -197,3 +197,21 @@ def test_a_graph_follows_what_the_script_changes_between_calls(verify):
     code = training() + "    model[1].factor = epoch + 2.0\n"
     code = code.replace("nn.ReLU()", "Scaled()").replace("model = ", SCALED + "model = ")
     assert verify(code, cuda_graphs=True).losses == pytest.approx(verify(code).losses, rel=0.02)
+
+
+@gpu
+@pytest.mark.parametrize(("line", "reason"), [("x.sum().item()", "waits for the card"), ("self.calls += 1", "attrib")])
+def test_a_model_that_later_does_what_a_graph_cannot_trains_on_without_one(verify, line, reason):
+    odd = f"""
+class Odd(nn.Dropout):
+    def forward(self, x):
+        if self.is_late:
+            {line}
+        return super().forward(x) * (1 + self.calls / 50)
+odd = Odd(1e-9)
+odd.is_late, odd.calls = False, 0
+"""
+    code = training() + "    odd.is_late = epoch > 0\n"
+    code = code.replace("nn.ReLU()", "odd").replace("model = ", odd + "model = ")
+    graphed = verify(code, cuda_graphs=True)
+    assert graphed.losses == pytest.approx(verify(code).losses, rel=0.02) and reason in graphed.log

@@ -34,7 +34,7 @@ class Supervisor:
         self._mailbox = Path(tempfile.mkdtemp(prefix="scalesweep-"))
         self._cards, self._cores = CardWatch(seat.cards), CoreWatch()
         self._free_memory, self._oom_kills = limits.memory()[0], host.oom_kills()
-        self._deadline = time.monotonic() + job.measure.timeout_seconds
+        self._deadline = time.monotonic() + min(job.measure.timeout_seconds, job.budget_s)
         self._next_look = 0.0
         self._reports: dict[str, Report] = {}
         self._versions: dict[str, tuple[int, int]] = {}
@@ -112,6 +112,9 @@ class Supervisor:
         if free < _LOW_MEMORY * total and self._free_memory - free > _LOW_MEMORY * total:
             message = f"The trial was stopped with {free / 2**30:.1f} GiB of host memory left. Use fewer workers."
             self._faults.append(Report(self._first_rank, "oom", message))
+        elif time.monotonic() > self._deadline and self._job.budget_s < self._job.measure.timeout_seconds:
+            message = f"It was stopped after {self._job.budget_s:.0f} s. A larger --budget gives it more time."
+            self._faults.append(Report(self._first_rank, "timeout", message))
         elif time.monotonic() > self._deadline:
             output = "\n".join(self._log(self._first_rank).strip().splitlines()[-8:])[-1000:]
             what = "No optimizer step" if self._job.command and not self._reports else "No result"
