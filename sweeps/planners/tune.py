@@ -100,7 +100,7 @@ class Tune:
         look, rows = stage.row, self._rows.values()
         more_steps = look["warmup_steps"] + look["window_steps"] - self._verifier.steps
         more_s = more_steps * look["step_ms"] / 1000 + sum(look.get(name) or 0 for name in _PAUSES)
-        own = [row for row in rows if row["point"] == stage.point.id and row["status"] == "ok"]
+        own = [row for row in rows if row["point"] == stage.point.id and (row["samples_per_s"] or has(row, VERIFY))]
         return float(min(row["trial_s"] + more_s * has(row, VERIFY) for row in own))
 
     def _spare_seconds(self, best: Stage) -> float:

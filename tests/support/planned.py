@@ -9,6 +9,8 @@ from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.store import Manifest, Store
 from scalesweep.sweeps.config import freedom, spec
 from scalesweep.sweeps.planners.tune import Tune
+from scalesweep.sweeps.tracking.record import _verdict
+from scalesweep.trainables.process.trial import Outcome
 from support import made_up
 
 OWN = {"workers": 0, "precision": "default", "cache": "none", "data": "loader", "batch_per_gpu": 32, "threads": 16}
@@ -48,5 +50,8 @@ class Played:
         row |= {"kernel_ms": kernels, "wait_ms": loading, "load_ms": 40, "load_cpu_ms": 40, "epoch_samples": 5e4}
         row |= {"trial": task.name, "point": task.point.id, "repeat": task.repeat, "flags": task.role or ""}
         row |= {"trial_s": 5, "startup_s": 3 if settings["cache"] == "device" else 1, "tokens_per_s": None}
-        row |= {"warmup_steps": 5, "window_steps": 55, "dataset": "Made", "error": None}
+        row |= {"warmup_steps": 5, "window_steps": 55, "dataset": "Made"}
+        row["status"], row["error"] = _verdict(task, Outcome("ok"))
+        if task.steps:
+            row["samples_per_s"] = row["step_ms"] = None
         return row | {"batches_checksum": "0", "repeated_samples": 0, "edits": json.dumps([])}
