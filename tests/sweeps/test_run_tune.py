@@ -106,6 +106,42 @@ def test_apply_trains_to_the_end_unwatched_and_its_checkpoint_loads_in_the_plain
     assert saved["optimizer"]["state"][0]["step"] == 100 and saved["optimizer"]["param_groups"][0]["fused"] is None
 
 
+VALIDATED = """
+class Data(torch.utils.data.Dataset):
+    def __init__(self, noise=None):
+        self.x, self.reads, self.noise = torch.rand(200, 4), 0, noise
+    def __len__(self):
+        return 200
+    def __getitem__(self, at):
+        self.reads += 1
+        return self.x[at] + (torch.rand(()) if self.noise else 0)
+
+torch.manual_seed(0)
+model, loaders = Net(), [DataLoader(Data(noise), 50, shuffle=True) for noise in (False, False, True)]
+optimizer = torch.optim.Adam(model.parameters())
+for epoch in range(4):
+    for batch in loaders[0]:
+        model(batch).mean().backward()
+        optimizer.step()
+    with torch.no_grad():
+        scores = [[model(batch).sum().item() for batch in each] for each in loaders[1:]]
+    say(scores=scores, reads=[each.dataset.reads for each in loaders])
+"""
+
+
+def test_apply_caches_a_validation_that_comes_again_unless_it_is_random(tmp_path):
+    write_script(tmp_path, VALIDATED)
+    runs = []
+    for settings in ({}, {"cache": "host"}):
+        recipe = {"format": 1, "device": "cpu", "point": "", "settings": settings}
+        (tmp_path / "recipe.json").write_text(json.dumps(recipe))
+        done = scalesweep("apply", ".", "--", "python", "train.py", cwd=tmp_path)
+        runs.append([json.loads(each) for each in done.stdout.split("said")[1:]])
+    plain, cached = ([each["scores"] for each in run] for run in runs)
+    assert cached == plain
+    assert [last - before for before, last in zip(*(each["reads"] for each in runs[1][2:]), strict=True)] == [8, 8, 200]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

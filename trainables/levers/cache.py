@@ -4,6 +4,7 @@ import functools
 import random
 import sys
 import time
+import weakref
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from scalesweep.trainables import batches, chance, limits
 from scalesweep.trainables.attach.run import Run
 from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.job import Edit, Unsupported
+from scalesweep.trainables.job import APPLY, Edit, Unsupported
 from scalesweep.trainables.resident import NotResidentError, ResidentDataset
 
 _CHECKED, _CHECK_SECONDS = 8, 0.5  # batches of 8 that are read twice
 _ALONE_SECONDS = 2  # a longer reading is shared among workers
+_MOST = 8  # datasets, since a script may keep making new ones
 _PLAIN = {"num_workers": 0, "pin_memory": False, "persistent_workers": False, "prefetch_factor": None, "timeout": 0}
 _PASTE = """\
 reading = dict(batch_size=256, num_workers=LOADER.num_workers, collate_fn=LOADER.collate_fn)
@@ -98,15 +100,25 @@ def _as_it_is(batch: Any) -> Any:
 def apply(run: Run, place: str) -> None:
     device = torch.device(run.job.device if place == "device" else "cpu")
     held: list[tuple[Any, Any, _Cache | None]] = []  # by dataset and collate function
+    validated: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+
+    def validates_again(loader: DataLoader[Any]) -> bool:
+        """Only in the real training: a trial would count the reading as a step's time."""
+        if run.job.kind != APPLY or torch.is_grad_enabled() or len(held) >= _MOST:
+            return False
+        is_known = loader in validated
+        validated.add(loader)
+        return is_known
 
     def serve(loader: DataLoader[Any]) -> dict[str, Any]:
         known = [each for each in held if each[0] is loader.dataset and each[1] == loader.collate_fn]
         cache = known[0][2] if known else None
+        is_early = run.steps.first_backward is None
         try:
-            if not known and run.steps.first_backward is None:
+            if not known and (is_early or validates_again(loader)):
                 held.append((loader.dataset, loader.collate_fn, None))
                 with run.loaders.unwatched(), chance.kept():
-                    cache = _fill(loader, device)
+                    cache = _fill(loader, device if is_early else torch.device("cpu"))  # as the script gets them
                 held[-1] = loader.dataset, loader.collate_fn, cache
             elif cache and not cache.matches(loader, 1):
                 held[:] = [each for each in held if each[2] is not cache]
