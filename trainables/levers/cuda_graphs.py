@@ -108,7 +108,7 @@ def _has_room(count: int, device: torch.device) -> bool:
 
 def _surroundings(module: torch.nn.Module) -> Callable[[], Iterator[Any]]:
     """What a graph would freeze, and the script may change between calls: modes, rates, and where the weights lie."""
-    owners = [vars(each) for each in module.modules()]
+    owners = [vars(each) for each in module.modules() if "training" in vars(each)]  # torch.compile's wrapper has none
     getters = [itemgetter(*(name for name, value in each.items() if isinstance(value, int | float))) for each in owners]
     weights = list(module.parameters())
     unmoved = [each for each in module.modules() if not isinstance(each, torch.nn.RNNBase)]  # those move their own
