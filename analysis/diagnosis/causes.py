@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from scalesweep.analysis.diagnosis.flags import DISTURBED, has
+from scalesweep.analysis.diagnosis.lines import most_ms
 from scalesweep.vocabulary.parts import EXPECTED, Part
 
 FIXES = {
@@ -119,18 +120,22 @@ def _explained(pattern: Cause, causes: list[Cause]) -> list[Cause]:
 
 def _by_line(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, Any]) -> Iterator[Cause]:
     """A function whose lines are costly only together is blamed at the largest of them."""
-    rows = lines[~lines["part"].isin(EXPECTED)].dropna(subset="file")
-    totals = rows.groupby(["file", "line"])[["share", "most_ms"]].transform("sum")
-    rows = rows.assign(share=totals["share"], most_ms=totals["most_ms"]).drop_duplicates(["file", "line"])
-    for (_, function), group in (
+    every = lines[~lines["part"].isin(EXPECTED)].dropna(subset="file")
+    rows = every.assign(share=every.groupby(["file", "line"])["share"].transform("sum"))
+    rows = rows.drop_duplicates(["file", "line"])
+
+    def most(file: Any, numbers: Any) -> float:
+        return float(most_ms(every[(every["file"] == file) & every["line"].isin(numbers)]) / trial["step_ms"])
+
+    for (file, function), group in (
         rows.astype({"function": object}).fillna({"function": ""}).groupby(["file", "function"])
     ):
         small = group[group["share"] < _MUCH]
         for row in group[group["share"] >= _LEAST_SHARE].itertuples():
-            yield _of_line(rank, row, row.share, row.most_ms / trial["step_ms"], profile)
+            yield _of_line(rank, row, row.share, most(file, [row.line]), profile)
         if small["share"].sum() >= 2 * _MUCH:
-            most = small["most_ms"].sum() / trial["step_ms"]
-            cause = _of_line(rank, next(small.nlargest(1, "share").itertuples()), small["share"].sum(), most, profile)
+            largest = next(small.nlargest(1, "share").itertuples())
+            cause = _of_line(rank, largest, small["share"].sum(), most(file, small["line"]), profile)
             yield replace(cause, detail=f"With {len(small) - 1} smaller lines of {function or 'the same file'}.")
 
 

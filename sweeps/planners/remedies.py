@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from scalesweep.analysis.diagnosis import split
+from scalesweep.analysis.diagnosis import lines, split
 from scalesweep.analysis.record.schema import trials_table
 from scalesweep.sweeps.planners.schedule import Row
 
@@ -33,7 +33,8 @@ def remedies(row: Row, first: Row, budget_seconds: float) -> list[Remedy]:
     waiting, restarting = row["wait_ms"] / row["step_ms"], row["restart_ms"] / row["step_ms"]
     shares = _UNKNOWN | {"input": waiting} if math.isnan(found["compute"]) else found[list(_UNKNOWN)].fillna(0)
     feed = _feed(row, shares["input"], shares["transfer"], found, budget_seconds) if row["data"] == "loader" else ()
-    is_starved = row["device"] == "cuda" and row["workers"] and min(shares["input"], waiting - restarting) > _BINDS
+    held_up = waiting - restarting > _BINDS or lines.fills_the_cores(row)
+    is_starved = row["device"] == "cuda" and row["workers"] and shares["input"] > _BINDS and held_up
     step = () if is_starved else _step(row, shares["host"], shares["compute"])
     # The card waits for the host, and the host for the loader, so large costs are taken in that order.
     ranked = sorted([*_faults(row, first), *feed, *step], key=lambda each: -min(each.share, _BINDS))
@@ -58,8 +59,10 @@ def _feed(row: Row, loading: float, moving: float, found: Any, budget_seconds: f
     if row["cache"] in ("host", "device"):
         return
     if loading + moving > _FEED:
-        fill_s = (row["load_ms"] or 0) / 1000 / row["global_batch"] * (row["epoch_samples"] or 0) / cores
-        slow = f"Reading an epoch's samples would add about {fill_s:,.0f} s to each trial. A larger --budget allows it."
+        sample_s = (row["load_ms"] or 0) / 1000 * row["gpus"] / row["global_batch"]
+        fill_s = sample_s * (row.get("dataset_samples") or 0) / cores  # each rank reads all of it
+        minutes = math.ceil(fill_s / _FILL_SHARE / 60)
+        slow = f"Reading the dataset would add about {fill_s:,.0f} s to each trial. --budget {minutes}m allows it."
         refusal = slow if fill_s > max(5, _FILL_SHARE * budget_seconds) else None
         yield Remedy({"cache": "device" if cuda else "host"}, loading + moving, refusal=refusal)
         if cuda:

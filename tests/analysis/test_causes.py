@@ -51,6 +51,17 @@ def test_any_profile_gives_rows_that_can_be_stored_and_shown(rows, device, worke
     assert set(focus.annotated()) <= {"train.py"} and len(focus.sentences()) >= min(3, len(findings))
 
 
+@pytest.mark.parametrize(("device", "kernel_ms", "most"), [("cpu", None, 100 / 40), ("cuda", 50.0, 100 / 50)])
+def test_a_line_of_many_calls_gains_no_more_than_the_wait_for_it(device, kernel_ms, most):
+    line = {"file": "train.py", "line": 1, "part": Part.LOADING.value, "place": "worker", "ms": 100.0}
+    rows = [line | {"call": call} for call in ("open", "convert", "resize")]
+    rows += [
+        {"part": Part.FORWARD.value, "place": place, "ms": 40.0} for place in ("main", "card")[: 1 + bool(kernel_ms)]
+    ]
+    (found,) = examined(rows, device=device, workers=4, wait_ms=60.0, kernel_ms=kernel_ms)["findings"]
+    assert found["kind"] == "loading" and found["gain"] == pytest.approx(most)
+
+
 def test_kernels_that_overlap_share_the_time_that_the_card_was_busy():
     kinds = [("card", 60.0), ("card", 30.0), ("main", 100.0)]
     rows = [{"part": Part.FORWARD.value, "place": place, "ms": ms} for place, ms in kinds]

@@ -48,6 +48,7 @@ class Played:
         (row,) = made_up.trials([1000 * settings["batch_per_gpu"] / step], **settings)
         row |= dict.fromkeys(["replay_host_ms", "replay_device_ms", "replay_alone_ms"], host + kernels)
         row |= {"kernel_ms": kernels, "wait_ms": loading, "load_ms": 40, "load_cpu_ms": 40, "epoch_samples": 5e4}
+        row |= {"dataset_samples": 5e4}
         row |= {"trial": task.name, "point": task.point.id, "repeat": task.repeat, "flags": task.role or ""}
         row |= {"trial_s": 5, "startup_s": 3 if settings["cache"] == "device" else 1, "tokens_per_s": None}
         row |= {"warmup_steps": 5, "window_steps": 55, "dataset": "Made"}

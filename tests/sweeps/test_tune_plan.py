@@ -80,6 +80,23 @@ def test_no_trial_is_spent_on_a_step_that_waits_for_busy_workers(tmp_path):
     assert tried(played) == [] and not played.recipe.settings
 
 
+@pytest.mark.parametrize("busy_cores", [8, 15.2])
+def test_nor_on_one_that_workers_slow_by_filling_every_core(tmp_path, busy_cores):
+    """As with DCGAN on an H100, whose step then hardly waits, and moves by a fifth from trial to trial."""
+    measured = {"wait_ms": 1, "busy_cores": busy_cores, "cores": 16}
+    played = Played(tmp_path, lambda _: (8, 6, 3), lambda _: measured, grid={"workers": 15}, forbid="cache")
+    assert bool(tried(played)) == (busy_cores == 8)
+
+
+def test_a_cache_is_costed_by_the_dataset_and_names_the_budget_that_allows_it(tmp_path):
+    endless = Played(tmp_path / "endless", changes=lambda _: {"epoch_samples": 1e10})
+    assert endless.recipe.settings["cache"] == "device"
+    large = {"dataset_samples": 2.56e5, "cores": 16}
+    reason = Played(tmp_path / "large", changes=lambda _: large).reasons["cache"]
+    assert "about 20 s" in reason and "--budget 12m" in reason
+    assert Played(tmp_path / "longer", changes=lambda _: large, budget_seconds=720).recipe.settings["cache"] == "device"
+
+
 def test_no_trial_is_spent_on_a_lever_with_nothing_to_act_on(tmp_path):
     inert = {"fused_optimizer", "channels_last", "cudnn_benchmark"}
     for name, axes in (("all", set()), ("some", inert)):

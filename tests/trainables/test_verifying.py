@@ -193,6 +193,16 @@ def test_a_model_whose_python_matters_is_not_captured(verify, line, reason):
 
 
 @gpu
+def test_the_pasted_graphs_work_inside_the_scripts_own_autocast(verify, tmp_path):
+    code = training(options="shuffle=False").replace("loss = (", 'with torch.autocast("cuda"): loss = (')
+    graphed = verify(code, cuda_graphs=True)
+    edits = [edit for _, edit in json.loads(graphed.figures["edits"])]
+    (tmp_path / "pasted.py").write_text(paste((tmp_path / "train.py").read_text(), edits))
+    done = subprocess.run([sys.executable, "pasted.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert edits and done.stdout.count("loss") == 32 and not done.returncode, done.stderr
+
+
+@gpu
 def test_a_graph_follows_what_the_script_changes_between_calls(verify):
     code = training() + "    model[1].factor = epoch + 2.0\n"
     code = code.replace("nn.ReLU()", "Scaled()").replace("model = ", SCALED + "model = ")

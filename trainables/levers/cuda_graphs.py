@@ -29,7 +29,8 @@ def use_cuda_graphs(model):  # for the input shapes of its first training call
         key = str(tree_map_only(torch.Tensor, lambda x: (x.shape, x.requires_grad), inputs))
         if not graphs:
             model.forward, samples = eager, tree_map_only(torch.Tensor, torch.clone, inputs)
-            graphs[key] = torch.cuda.make_graphed_callables(model, samples, allow_unused_input=True).forward
+            with torch.autocast("cuda", enabled=torch.is_autocast_enabled(), cache_enabled=False):
+                graphs[key] = torch.cuda.make_graphed_callables(model, samples, allow_unused_input=True).forward
             model.forward = forward
             for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
                 weight.register_hook(torch.clone)  # or the next replay would overwrite its gradient

@@ -50,7 +50,13 @@ def loading(run: Run, loader: DataLoader[Any]) -> dict[str, float | None]:
     found = {"load_ms": (time.monotonic() - began) * scale, "load_cpu_ms": (time.thread_time() - computing) * scale}
     if loader.num_workers:
         torch.set_num_threads(threads)
-    return dict(found)
+    return {**found, "dataset_samples": _length(loader)}
+
+
+def _length(loader: DataLoader[Any]) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(loader.dataset)  # type: ignore[arg-type]
+    return None
 
 
 def matmul_rate(run: Run, precision: str) -> float:
