@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from scalesweep.trainables import batches, limits
 
-_CHUNK = 32
+_CHUNK, _CHUNK_BYTES, _CHUNKS = 32, 2**20, 64  # each chunk costs a millisecond, so small samples go in larger ones
 
 
 class NotResidentError(ValueError):
@@ -73,19 +73,20 @@ class ResidentDataset:
         self._rows = len(range(rank, len(dataset), world_size))
         self._columns: list[Any] = []
 
-        def chunks(rows: Any, workers: int) -> DataLoader[Any]:
+        def chunks(rows: Any, size: int, workers: int) -> DataLoader[Any]:
             indices = [rank + row * world_size for row in rows]
             return DataLoader(
-                dataset, _CHUNK, sampler=indices, collate_fn=collate or batches.collate, num_workers=workers
+                dataset, size, sampler=indices, collate_fn=collate or batches.collate, num_workers=workers
             )
 
-        self._check_room(next(iter(chunks([0], 0))))
+        sample_bytes = sum(tensor.nbytes for tensor in batches.tensors(next(iter(chunks([0], 1, 0)))))
+        self._check_room(self._rows * sample_bytes)
+        size = max(_CHUNK, min(_CHUNK_BYTES // max(1, sample_bytes), self._rows // _CHUNKS))
         order = torch.randperm(self._rows, generator=self._generator).tolist() if pin_memory else range(self._rows)
-        for number, chunk in enumerate(chunks(order, workers)):
-            self._store(chunk, number * _CHUNK, min(_CHUNK, self._rows - number * _CHUNK))
+        for number, chunk in enumerate(chunks(order, size, workers)):
+            self._store(chunk, number * size, min(size, self._rows - number * size))
 
-    def _check_room(self, sample: Any) -> None:
-        needed = self._rows * sum(tensor.nbytes for tensor in batches.tensors(sample))
+    def _check_room(self, needed: int) -> None:
         if self._device.type == "cuda":
             place, free = "the card", torch.cuda.mem_get_info(self._device)[0]
             free += torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)

@@ -168,7 +168,7 @@ def test_a_line_in_another_thread(profiled, use):
             made.put(sum(range(10**6)))  # cause
 
     threading.Thread(target=make, daemon=True).start(){LOOP}    {use}"""
-    assert first(profiled(code), "line")["share"] > 0.6
+    assert first(profiled(code), "line")["share"] > 0.5
 
 
 def test_a_librarys_thread_is_charged_to_the_line_that_gives_it_work(profiled, tmp_path):

@@ -38,6 +38,7 @@ def test_planted_causes(trial, function, params, cure, grid, verdict):
 def test_input_is_told_apart(trial, params, grid, cause, workers):
     found = trial("sleepy", params, probe=True, **grid).figures
     assert (found["bottleneck"], found["input_cause"], found["workers_needed"]) == ("input", cause, workers)
+    assert found["dataset_samples"] == params.get("samples", 100_000)
 
 
 def test_one_stall_does_not_hide_the_exchange(script):
