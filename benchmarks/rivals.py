@@ -7,6 +7,7 @@ it will judge by. That lets the script write its files, so give it a copy of the
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -31,9 +32,12 @@ def compiled(script):
 
 def doctored(script):
     with tempfile.TemporaryDirectory() as out:
+        Path(out, "stty").write_text("#!/bin/sh\necho 24 120\n")  # cifar asks for a terminal, and is given none
+        Path(out, "stty").chmod(0o755)
+        variables = os.environ | {"PATH": f"{out}:{os.environ['PATH']}"}
         fix = ["-m", "train_doctor", "fix", "--repeats=4", "--warmup-runs=0", "--steps=20", "--timeout=60", "--json"]
         command = [sys.executable, *fix, "--no-card", f"--out={out}", "--", sys.executable, *script.arguments().split()]
-        said = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+        said = json.loads(subprocess.run(command, stdout=subprocess.PIPE, env=variables).stdout)
     return said["headline"] + "".join(f"\n  {each['describe']}: {each['reason']}" for each in said["candidates"])
 
 

@@ -45,6 +45,8 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, causes: dict[str
     if limit := limit_of(chosen.iloc[0]):
         found["Limit"] = limit
     found |= with_pauses(chosen.iloc[0]) | causes
+    if "In all" in found and "cache" in recipe.settings:
+        found["In all"] += " `apply` may do better, since it can cache the validation data too."
     if recipe.untried and recipe.budget_needed_s:
         untried, minutes = "; ".join(map(label, recipe.untried)), math.ceil(recipe.budget_needed_s / 60)
         found["Out of time"] = f"Not tried: {untried}. The same command with --budget {minutes}m goes on from here."

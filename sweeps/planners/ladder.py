@@ -16,6 +16,7 @@ from scalesweep.sweeps.planners.verification import Verdict
 from scalesweep.vocabulary.axes import label
 
 WORTH = 1.05  # the least gain of one lever in its look
+_HARMS = 0.8  # on a CPU, where no wait for a card can come to hide its cost, such a lever is not tried again
 _AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster
 # A lever that cuts one of these so far, and gains nothing, is hidden by another limit. The replay is the noisier.
 _HIDDEN = {"kernel_ms": 0.9, "replay_device_ms": 0.75}
@@ -111,6 +112,8 @@ class Ladder:
         if self._device == "cuda" and any(cuts):
             self._hidden = stage
         until = rate if self._hidden else _AGAIN * rate
+        if self._device == "cpu" and gain < _HARMS:
+            until = math.inf
         self.reject(candidate, f"It was not clearly faster: {digits.times(gain)}.", until=until)
         return None
 

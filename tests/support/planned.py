@@ -23,12 +23,14 @@ def step_ms(settings):
 
 
 class Played:
-    def __init__(self, folder, costs=step_ms, changes=lambda task: {}, noise=0.0, seed=0, done=None, **content):
+    def __init__(
+        self, folder, costs=step_ms, changes=lambda task: {}, noise=0.0, seed=0, done=None, device="cuda", **content
+    ):
         self.tasks, self.rows, self.seconds = [], dict(done or {}), 0
         self._costs, self._noise, self._random = costs, noise, random.Random(seed)
         sweep = freedom.for_tuning(spec.load({"command": "python -c pass"} | content, {}))
         store = Store(Folder(folder), Manifest("made-up", "0"))
-        plan = Tune(sweep, "cuda", store.folder, self.rows, lambda: sweep.budget_seconds - self.seconds)
+        plan = Tune(sweep, device, store.folder, self.rows, lambda: sweep.budget_seconds - self.seconds)
         while task := plan.next():
             row = self._row(task) | changes(task)
             if task.steps:

@@ -111,6 +111,14 @@ def test_graphs_must_leave_room_for_a_batch_that_no_trial_saw(tmp_path, peak_gib
     assert ("might not fit" in played.reasons.get("cuda_graphs", "")) == (peak_gib == 50)
 
 
+@pytest.mark.parametrize(("device", "tries"), [("cpu", 1), ("cuda", 2)])
+def test_a_lever_that_was_far_slower_gets_another_try_only_on_a_card(tmp_path, device, tries):
+    def costs(settings):
+        return 0, 0, (20 if settings["precision"] == "bf16" else 0) + (5 if settings["channels_last"] else 10)
+
+    assert sum("bf16" in each for each in tried(Played(tmp_path, costs, device=device))) == tries
+
+
 def test_a_lever_that_crashes_makes_way_for_the_next(tmp_path):
     crash = {"status": "failed", "samples_per_s": None, "error": "It crashed."}
     played = Played(tmp_path, changes=lambda task: crash if task.point.settings["cache"] == "device" else {})

@@ -150,6 +150,18 @@ def test_grouping_by_length_keeps_each_sample_and_cuts_the_padding(verify):
     assert sorted(seen[:, 1:].flat) == list(range(80)) and sorted(seen[:, 0]) == list(range(2, 41, 2))
 
 
+def pasted(folder, outcome):
+    return paste((folder / "train.py").read_text(), [edit for _, edit in json.loads(outcome.figures["edits"])])
+
+
+def losses_of(folder, code):
+    (folder / "pasted.py").write_text(code)
+    done = subprocess.run([sys.executable, "pasted.py"], cwd=folder, capture_output=True, text=True)
+    losses = [float(line.split()[1]) for line in done.stdout.splitlines()]
+    assert len(losses) == 32 and not done.returncode, done.stderr
+    return losses
+
+
 @pytest.mark.parametrize(
     "grid",
     [
@@ -166,12 +178,15 @@ def test_the_pasted_lines_do_what_the_levers_do(verify, tmp_path, grid):
     edits = json.loads(changed.figures["edits"])
     assert {axis for axis, _ in edits} == set(grid) and {edit["file"] for _, edit in edits} == {"train.py"}
     saving = "torch.save(model, 'whole.pt')\nimport copy\nassert (new := copy.deepcopy(model)).forward.__self__ is new"
-    pasted = paste((tmp_path / "train.py").read_text(), [edit for _, edit in edits])
-    (tmp_path / "pasted.py").write_text(pasted + saving)
-    done = subprocess.run([sys.executable, "pasted.py"], cwd=tmp_path, capture_output=True, text=True)
-    losses = [float(line.split()[1]) for line in done.stdout.splitlines()]
-    assert len(losses) == 32 and not done.returncode, done.stderr
+    losses = losses_of(tmp_path, pasted(tmp_path, changed) + saving)
     assert losses[:20] == pytest.approx(changed.losses, rel=0.03, abs=0.5)
+
+
+def test_a_cache_of_samples_with_names_has_lines_to_paste_too(verify, tmp_path):
+    code = training(options="shuffle=False").replace(".sum()\n", ".sum(), str(at)\n").replace("x, y in", "x, y, _ in")
+    cached = verify(code, cache="host")
+    assert "held" in (lines := pasted(tmp_path, cached))
+    assert losses_of(tmp_path, lines)[:20] == pytest.approx(cached.losses, rel=0.03, abs=0.5)
 
 
 @gpu
@@ -196,10 +211,8 @@ def test_a_model_whose_python_matters_is_not_captured(verify, line, reason):
 def test_the_pasted_graphs_work_inside_the_scripts_own_autocast(verify, tmp_path):
     code = training(options="shuffle=False").replace("loss = (", 'with torch.autocast("cuda"): loss = (')
     graphed = verify(code, cuda_graphs=True)
-    edits = [edit for _, edit in json.loads(graphed.figures["edits"])]
-    (tmp_path / "pasted.py").write_text(paste((tmp_path / "train.py").read_text(), edits))
-    done = subprocess.run([sys.executable, "pasted.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert edits and done.stdout.count("loss") == 32 and not done.returncode, done.stderr
+    assert "use_cuda_graphs" in (lines := pasted(tmp_path, graphed))
+    assert losses_of(tmp_path, lines)[:20] == pytest.approx(graphed.losses, rel=0.03, abs=0.5)
 
 
 @gpu

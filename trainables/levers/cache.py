@@ -25,6 +25,9 @@ reading = dict(batch_size=256, num_workers=LOADER.num_workers, collate_fn=LOADER
 parts = list(torch.utils.data.DataLoader(LOADER.dataset, **reading))
 held = {held}
 LOADER = torch.utils.data.DataLoader(held, batch_size=None, sampler=LOADER.batch_sampler)"""
+_PASTE_SAMPLES = """\
+held = [LOADER.dataset[index] for index in range(len(LOADER.dataset))]
+LOADER = torch.utils.data.DataLoader(held, batch_sampler=LOADER.batch_sampler, collate_fn=LOADER.collate_fn)"""
 
 
 class _Cache(ResidentDataset):
@@ -144,13 +147,15 @@ def observe(run: Run) -> str | None:
 
 
 def paste(run: Run, sites: Sites, place: str) -> list[Edit]:
-    _, batch = run.seen.get("cache", (None, None))
+    if "cache" not in run.seen:
+        return []
+    _, batch = run.seen["cache"]
     move = '.to("cuda")' if place == "device" and run.job.device == "cuda" else ""
     members = batch.values() if hasattr(batch, "keys") else batch
     if isinstance(batch, torch.Tensor):
         held = f"torch.cat(parts){move}"
     elif not batch or not all(isinstance(member, torch.Tensor) for member in members):
-        return []
+        return sites.after_loader(_PASTE_SAMPLES)
     elif hasattr(batch, "keys"):
         columns = f"{{key: torch.cat([part[key] for part in parts]){move} for key in parts[0]}}"
         held = f"torch.utils.data.StackDataset(**{columns})"
