@@ -111,9 +111,11 @@ class Ladder:
         cuts = [(row.get(name) or math.inf) < most * (before.get(name) or 0) for name, most in _HIDDEN.items()]
         if self._device == "cuda" and any(cuts):
             self._hidden = stage
-        until = rate if self._hidden else _AGAIN * rate
-        if self._device == "cpu" and gain < _HARMS:
+            until = rate
+        elif self._device == "cpu" and gain < _HARMS:
             until = math.inf
+        else:
+            until = _AGAIN * rate
         self.reject(candidate, f"It was not clearly faster: {digits.times(gain)}.", until=until)
         return None
 

@@ -29,7 +29,7 @@ class Task:
     tag: str = ""  # sets it apart from the point's plain repeats
     purpose: str | None = None  # in words
     measure: Measure | None = None  # in place of its role's
-    timeout_s: float = math.inf
+    budget_s: float = math.inf
     steps: int = 0  # of a verifying trial, whose seed is its repeat
     changes: str = ""  # names that trial's curve
 

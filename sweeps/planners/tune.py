@@ -132,7 +132,7 @@ class Tune:
         if candidate.remedy.refusal:
             ladder.reject(candidate, candidate.remedy.refusal, "skipped")
             return True
-        task = self._timed(point, 0, "try", f"try {self._name(point)}", role=SEARCH, probe=True, timeout_s=seconds)
+        task = self._timed(point, 0, "try", f"try {self._name(point)}", role=SEARCH, probe=True, budget_s=seconds)
         if task.name not in self._rows and seconds <= self._cost(ladder.stages[-1]):
             return False
         row = yield from self._run(task)

@@ -100,7 +100,7 @@ class Dispatcher:
             job,
             swept=self._swept,
             measure=measure,
-            budget_s=task.timeout_s,
+            budget_s=task.budget_s,
             probe=task.probe,
             profile=task.probe and not task.role,
             kind=TIME if task.measure else task.role or TIME,

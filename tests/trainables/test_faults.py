@@ -27,6 +27,8 @@ def test_a_fault_is_an_outcome_and_leaves_no_process(trial, tmp_path, fault, sta
 def test_a_trial_that_the_budget_stops_asks_for_more_budget_and_not_for_a_longer_timeout(trial):
     outcome = trial("faulty", {"fault": "hang"}, job={"budget_s": 1})
     assert outcome.status == "timeout" and "--budget" in outcome.error and "timeout_seconds" not in outcome.error
+    outcome = trial("faulty", {"fault": "hang"}, job={"budget_s": 900}, measure={"timeout_seconds": 1})
+    assert "Raise measure.timeout_seconds" in outcome.error and "--budget" not in outcome.error
 
 
 @pytest.mark.parametrize(("fault", "words"), [("segfault", "Rank 1 was killed by SIGSEGV"), ("raise", "planted")])

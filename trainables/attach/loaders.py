@@ -130,11 +130,8 @@ class Tap:
         settings = {"data": data}
         if self._resident is None:
             settings |= {axis: getattr(loader, name) for axis, name in _ARGUMENTS.items()}
-        length = None
-        with contextlib.suppress(TypeError, NotImplementedError):
-            length = len(self._resident or loader)
         hash(identity := weakref.ref(loader))  # a reference can be hashed later only if it was while alive
-        self.record = Pass(identity, settings, length, weakref.ref(self))
+        self.record = Pass(identity, settings, length_of(self._resident or loader), weakref.ref(self))
         if self._passes.first_fetch is None:
             loaders.on_first_pass()
             self._passes.first_fetch = monotonic()
@@ -277,6 +274,12 @@ class Tap:
 
 def _held_up(since: float) -> float:
     return monotonic() - since if threading.get_ident() == _MAIN_THREAD else 0  # a prefetching thread holds no step up
+
+
+def length_of(source: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):  # a stream may have none
+        return len(source)
+    return None
 
 
 def rows(batch: Any, asked: int | None) -> int:

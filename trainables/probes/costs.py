@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from scalesweep.trainables.attach.loaders import length_of
+
 if TYPE_CHECKING:
     from scalesweep.trainables.attach.run import Run
 
@@ -50,13 +52,7 @@ def loading(run: Run, loader: DataLoader[Any]) -> dict[str, float | None]:
     found = {"load_ms": (time.monotonic() - began) * scale, "load_cpu_ms": (time.thread_time() - computing) * scale}
     if loader.num_workers:
         torch.set_num_threads(threads)
-    return {**found, "dataset_samples": _length(loader)}
-
-
-def _length(loader: DataLoader[Any]) -> int | None:
-    with contextlib.suppress(TypeError, NotImplementedError):
-        return len(loader.dataset)  # type: ignore[arg-type]
-    return None
+    return {**found, "dataset_samples": length_of(dataset)}
 
 
 def matmul_rate(run: Run, precision: str) -> float:

@@ -112,15 +112,17 @@ class Supervisor:
         if free < _LOW_MEMORY * total and self._free_memory - free > _LOW_MEMORY * total:
             message = f"The trial was stopped with {free / 2**30:.1f} GiB of host memory left. Use fewer workers."
             self._faults.append(Report(self._first_rank, "oom", message))
-        elif time.monotonic() > self._deadline and self._job.budget_s < self._job.measure.timeout_seconds:
-            message = f"It was stopped after {self._job.budget_s:.0f} s. A larger --budget gives it more time."
-            self._faults.append(Report(self._first_rank, "timeout", message))
         elif time.monotonic() > self._deadline:
-            output = "\n".join(self._log(self._first_rank).strip().splitlines()[-8:])[-1000:]
-            what = "No optimizer step" if self._job.command and not self._reports else "No result"
-            message = f"{what} within {self._job.measure.timeout_seconds:g} s. {self._whereabouts()}"
-            message += "Raise measure.timeout_seconds if it is only slow." + (output and f" Its last output:\n{output}")
-            self._faults.append(Report(self._first_rank, "timeout", message))
+            self._faults.append(Report(self._first_rank, "timeout", self._why_stopped()))
+
+    def _why_stopped(self) -> str:
+        if self._job.budget_s < self._job.measure.timeout_seconds:
+            return f"It was stopped after {self._job.budget_s:.0f} s. A larger --budget gives it more time."
+        output = "\n".join(self._log(self._first_rank).strip().splitlines()[-8:])[-1000:]
+        what = "No optimizer step" if self._job.command and not self._reports else "No result"
+        message = f"{what} within {self._job.measure.timeout_seconds:g} s. {self._whereabouts()}"
+        message += "Raise measure.timeout_seconds if it is only slow."
+        return message + (output and f" Its last output:\n{output}")
 
     def _whereabouts(self) -> str:
         """Has the ranks write their stacks to the log."""
