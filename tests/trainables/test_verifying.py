@@ -182,6 +182,23 @@ def test_the_pasted_lines_do_what_the_levers_do(verify, tmp_path, grid):
     assert losses[:20] == pytest.approx(changed.losses, rel=0.03, abs=0.5)
 
 
+@pytest.mark.parametrize(
+    ("making", "variable"),
+    [
+        ("batches = DataLoader(Data(), 4); other = DataLoader(Data())", "batches"),
+        ("other, batches = DataLoader(Data()), DataLoader(\n    Data(), 4\n)", "batches"),
+        ("batches: DataLoader = DataLoader(Data(), 4) if model else None", "batches"),
+        ("both = {name: DataLoader(Data(), 4) for name in 'ab'}\nbatches = both['a']", "loader"),
+    ],
+    ids=["two statements", "a pair", "a choice", "no variable"],
+)
+def test_the_lines_to_paste_name_the_trainings_loader_or_none(verify, making, variable):
+    cached = verify(training(options="").replace("batches = DataLoader(Data(), 4, )", making), cache="host")
+    ((_, edit),) = json.loads(cached.figures["edits"])
+    assert edit["code"].splitlines()[-1].startswith(f"{variable} = ")
+    assert edit["how"] == ("rewrite" if variable == "loader" else "after")
+
+
 def test_a_cache_of_samples_with_names_has_lines_to_paste_too(verify, tmp_path):
     code = training(options="shuffle=False").replace(".sum()\n", ".sum(), str(at)\n").replace("x, y in", "x, y, _ in")
     cached = verify(code, cache="host")

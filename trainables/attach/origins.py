@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import linecache
 import re
 import sys
 import sysconfig
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,7 @@ class Site:
     file: str
     line: int
     library: str | None = None  # that made the call, on behalf of this line
+    call_end: tuple[int | None, int | None] | None = None  # line and column, since a line may hold several calls
 
 
 def stack() -> tuple[list[FrameType], str | None]:
@@ -68,6 +70,14 @@ def stack() -> tuple[list[FrameType], str | None]:
 def here() -> Site | None:
     frames, library = stack()
     return Site(frames[0].f_code.co_filename, frames[0].f_lineno, library) if frames else None
+
+
+def _this_call() -> Site | None:
+    if not (site := here()):
+        return None
+    frame = stack()[0][0]
+    _, line, _, column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    return replace(site, call_end=(line, column))
 
 
 def shown(file: str, folder: str) -> str:
@@ -103,5 +113,5 @@ def watch(run: Run) -> dict[str, Site | None]:
     note("validation", torch.nn.Module, "eval")
     for pause in ("checkpoint", "validation"):  # what came before the training is none
         run.after_step[1].append(functools.partial(found.pop, pause, None))
-    run.loaders.on_create.append(lambda arguments: vars(arguments["self"]).update({_LOADER_SITE: here()}))
+    run.loaders.on_create.append(lambda arguments: vars(arguments["self"]).update({_LOADER_SITE: _this_call()}))
     return found

@@ -53,6 +53,16 @@ def _assigns(loop: ast.stmt, variable: str) -> bool:
     return any(each.id == variable for each in stored)
 
 
+def _receiver(site: Site, target: ast.expr, value: ast.expr | None) -> ast.expr | None:
+    """The variable to which an assignment gives the very result of the site's call."""
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        return next(filter(None, (_receiver(site, *pair) for pair in zip(target.elts, value.elts, strict=False))), None)
+    if isinstance(value, ast.IfExp):
+        return _receiver(site, target, value.body) or _receiver(site, target, value.orelse)
+    is_call = isinstance(value, ast.Call) and (value.end_lineno, value.end_col_offset) == site.call_end
+    return target if is_call and isinstance(target, ast.Name | ast.Attribute) else None
+
+
 class Sites:
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -113,8 +123,10 @@ class Sites:
     def after_loader(self, code: str) -> list[Edit]:
         """`code` calls it LOADER."""
         site = self._loader
-        statement = next(iter(_statements(site)), None) if site and not site.library else None
-        if site and isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name | ast.Attribute):
-            end = Site(site.file, statement.end_lineno or site.line)
-            return self._edit(end, "after", code.replace("LOADER", ast.unparse(statement.targets[0])))
+        for statement in _statements(site) if site and not site.library else ():
+            if site and isinstance(statement, ast.Assign | ast.AnnAssign):
+                target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+                if variable := _receiver(site, target, statement.value):
+                    end = Site(site.file, statement.end_lineno or site.line)
+                    return self._edit(end, "after", code.replace("LOADER", ast.unparse(variable)))
         return self.at_loader("# with the loader that is made here:\n" + code.replace("LOADER", "loader"))
