@@ -9,7 +9,7 @@ import linecache
 import re
 import sys
 import sysconfig
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -73,11 +73,13 @@ def here() -> Site | None:
 
 
 def _this_call() -> Site | None:
-    if not (site := here()):
+    """Like `here`, with the end of the call, which takes a pass over the frame's code to find."""
+    frames, library = stack()
+    if not frames:
         return None
-    frame = stack()[0][0]
+    frame = frames[0]
     _, line, _, column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-    return replace(site, call_end=(line, column))
+    return Site(frame.f_code.co_filename, frame.f_lineno, library, (line, column))
 
 
 def shown(file: str, folder: str) -> str:

@@ -122,9 +122,10 @@ class Sites:
 
     def after_loader(self, code: str) -> list[Edit]:
         """`code` calls it LOADER."""
-        site = self._loader
-        for statement in _statements(site) if site and not site.library else ():
-            if site and isinstance(statement, ast.Assign | ast.AnnAssign):
+        if not (site := self._loader):
+            return []
+        for statement in () if site.library else _statements(site):
+            if isinstance(statement, ast.Assign | ast.AnnAssign):
                 target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
                 if variable := _receiver(site, target, statement.value):
                     end = Site(site.file, statement.end_lineno or site.line)
