@@ -56,6 +56,16 @@ def test_a_cause_of_no_known_kind_gets_its_line_its_call_and_its_bound(profiled)
     assert sum(row["ms"] for row in figures["lines"] if row["part"] == "backward") == pytest.approx(21, rel=0.3)
 
 
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_sampling_goes_on_if_its_first_steps_happen_to_be_quick(profiled, gpus):
+    uneven = """\
+    sampled += optimizer.param_groups[0]["lr"] == 0  # as it is once the timed window has ended
+        time.sleep(0 if 0 < sampled <= 4 else 0.3)  # cause
+    """
+    figures = profiled(PLAIN + "\n    sampled = 0" + LOOP + uneven, gpus=gpus)
+    assert figures["sampled_step_ms"] > 50 and first(figures, "line")["share"] > 0.6
+
+
 def test_validation_that_the_samples_miss_still_has_a_line(profiled):
     validate = """\
     if step in (10, 25):
@@ -168,7 +178,7 @@ def test_a_line_in_another_thread(profiled, use):
             made.put(sum(range(10**6)))  # cause
 
     threading.Thread(target=make, daemon=True).start(){LOOP}    {use}"""
-    assert first(profiled(code), "line")["share"] > 0.5
+    assert first(profiled(code), "line")["share"] > 0.6
 
 
 def test_a_librarys_thread_is_charged_to_the_line_that_gives_it_work(profiled, tmp_path):

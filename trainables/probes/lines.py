@@ -20,7 +20,7 @@ from scalesweep.trainables.job import Report
 from scalesweep.trainables.probes import padding, stacks, threads
 from scalesweep.trainables.probes.anatomy import Anatomy
 from scalesweep.trainables.probes.replay import Stopwatch
-from scalesweep.trainables.probes.sampler import Sampler, Samples, admit
+from scalesweep.trainables.probes.sampler import Sampler, Samples, Stack, admit
 from scalesweep.trainables.probes.validating import Validating
 from scalesweep.vocabulary.parts import Part
 
@@ -42,10 +42,10 @@ def profile(run: Run, report: Report) -> Generator[None, None, dict[str, Any]]:
     from scalesweep.trainables.levers import gc_freeze  # levers import the run, which imports this
 
     figures = report.figures
-    began, step_s = time.monotonic(), run.peers.agree([figures["step_ms"] / 1000])[0]
-    pauses_s = sum(figures.get(name) or 0 for name in ("validation_ms", "checkpoint_ms")) / 1000
+    began, pauses_ms = time.monotonic(), sum(figures.get(name) or 0 for name in ("validation_ms", "checkpoint_ms"))
+    step_s, pauses_s = run.peers.agree([figures["step_ms"] / 1000, pauses_ms / 1000])
     sample, anatomy = _Sample(run), Anatomy(run)
-    yield from sample.take(int(run.peers.agree([max(1, _SAMPLE_SECONDS / (step_s + pauses_s))])[0]))
+    yield from sample.take(step_s, pauses_s)
     figures |= sample.figures() | {"collection_share": gc_freeze.collection_share(run, report.window[0])}
     if step_s < _SLOW_STEP_SECONDS or run.clock.device.type == "cuda":
         yield from anatomy.take()
@@ -117,7 +117,8 @@ def _without_gradients(call: Function, args: Any, kwargs: Any) -> Any:
 
 
 def _stacks(samplers: Iterable[Sampler]) -> Samples:
-    return dict(sum((sampler.stacks() for sampler in samplers), Counter()))
+    counts: Counter[Stack] = sum((sampler.stacks() for sampler in samplers), Counter())
+    return {stack: count for stack, count in counts.items() if not stacks.is_between_steps(stack)}
 
 
 class _Sample:
@@ -131,7 +132,8 @@ class _Sample:
         self._inputs: deque[Any] = deque(maxlen=4)
         self._validating = Validating(run.passes)
 
-    def take(self, steps: int) -> Generator[None, None, None]:
+    def take(self, step_s: float, pauses_s: float) -> Generator[None, None, None]:
+        """Both are what a step took in the timed window. Where steps turn out quicker, it takes more of them."""
         run, program = self._run, self._run.brief.sampler
         admit(os.getpid())
         main = [Sampler(program, os.getpid(), run.brief.mailbox)] if program else []
@@ -142,12 +144,15 @@ class _Sample:
             sampler.wait_until_sampling()
         with self._wrapped(), self._validating.watching():
             _wait_for_card(run)
-            began, worked = time.monotonic(), time.thread_time()
-            for _ in range(steps):
-                yield
-                self._follow_worker(workers)
-            self._step_ms = 1000 * (time.monotonic() - began) / steps
-            still = 1 - (time.thread_time() - worked) / (time.monotonic() - began)
+            began, worked, steps, left_s = time.monotonic(), time.thread_time(), 0, _SAMPLE_SECONDS
+            while left_s > _SAMPLE_SECONDS / 4:
+                for _ in range(int(max(1, left_s / (step_s + pauses_s)))):
+                    yield
+                    steps += 1
+                    self._follow_worker(workers)
+                took = time.monotonic() - began
+                self._step_ms, still = 1000 * took / steps, 1 - (time.thread_time() - worked) / took
+                left_s = run.peers.agree([_SAMPLE_SECONDS - took - steps * pauses_s])[0]
         for sampler in (*main, *others, *workers.values()):
             sampler.stop()
         self._main, self._workers = _stacks(main), _stacks(workers.values())
@@ -228,7 +233,7 @@ class _Sample:
                 if found := stacks.place(stack):
                     validates = process == "main" and found.part != Part.CHECKPOINT and self._validating.holds(stack)
                     places[found._replace(part=Part.VALIDATION) if validates else found] += count
-            total = sum(count for stack, count in counts.items() if not stacks.is_between_steps(stack))
+            total = sum(counts.values())
             for found, count in places.items():
                 site = found.frame or (loader if found.part in (Part.LOADING, Part.BATCHING) else None)
                 yield {

@@ -43,7 +43,7 @@ def is_between_steps(stack: Stack) -> bool:
 def place(stack: Stack) -> Place | None:
     """None for time that only the probe takes. Time in the loader's own code has no frame."""
     ours = {frame.name: at for at, frame in enumerate(stack) if owner(frame.file) == OURS}
-    if is_between_steps(stack) or "_wait_for_card" in ours:
+    if "_wait_for_card" in ours:
         return None
     parts = [part_of(frame.file, frame.name) for frame in stack]
     if (cut := ours.get("_without_gradients")) and Part.COMPILING not in parts:
