@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from scalesweep.trainables.workload import Workload
 
 if TYPE_CHECKING:
-    from scalesweep.trainables.resident import ResidentDataset
+    from scalesweep.trainables.data.resident import ResidentDataset
 
 __all__ = ["ResidentDataset", "Workload"]
 
@@ -13,7 +13,7 @@ __all__ = ["ResidentDataset", "Workload"]
 def __getattr__(name: str) -> Any:
     # The driver imports this package and must not pay for torch.
     if name == "ResidentDataset":
-        from scalesweep.trainables.resident import ResidentDataset
+        from scalesweep.trainables.data.resident import ResidentDataset
 
         return ResidentDataset
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

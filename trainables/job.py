@@ -23,6 +23,7 @@ class Measure:
 # The kinds of trial. All but the first only serve to choose, and their kind becomes a flag of their row.
 TIME, LOOK, FIT, VERIFY = "time", "search", "fit", "verify"
 APPLY = "apply"  # no trial, but the real training
+ACCOUNT = ".account"  # the suffix of what each of its processes writes of the levers
 
 # Ways to start a trial, each learnt from an attempt that needed it. See Relaunch.
 RANKED = "ranked"  # torchrun's variables, even on one GPU
@@ -55,6 +56,7 @@ class Job:
     prune_below: float = 0  # samples/s; a look that replays its batches slower than this is not measured
     modes: tuple[str, ...] = ()
     side_effects: bool = False
+    guarded: bool = False  # a lever that would change what is learned steps aside, as it must in `tune` and `apply`
     sweep_id: str = "alone"  # the trials of one sweep share their downloads
     seed: int = 0  # of a verifying trial
     steps: int = 0  # that it takes
@@ -66,6 +68,10 @@ class Job:
         if value == "default" or (self.workload and value == AXES[axis].default and axis != "cudnn_benchmark"):
             return None
         return value
+
+    def applied(self) -> dict[str, Any]:
+        """The settings that levers put in. The training is told of the others."""
+        return {axis: self.asked(axis) for axis in AXES if self.asked(axis) is not None and axis not in self.passed}
 
     @property
     def starts_alone(self) -> bool:
@@ -142,17 +148,6 @@ class Report:
         draft = Path(folder, f"{os.getpid()}-{kind}.draft")
         draft.write_text(json.dumps(asdict(self)))
         draft.replace(draft.with_suffix(".report"))
-
-
-@dataclass(frozen=True)
-class Edit:
-    """A lever's change, as plain PyTorch."""
-
-    file: str
-    line: int
-    how: str  # code to insert "before" or "after" the line, "arguments" of its call, or a guide to "rewrite" it
-    code: str
-    library: str | None = None  # that makes the call, on behalf of this line
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,9 @@ TRIAL: Columns = {
     "dataset": (str, "in a verifying trial, the class of the training's dataset"),
     "batches_checksum": (str, "in a verifying trial, of the first rank's batches"),
     "repeated_samples": (int, "in a verifying trial, samples that came twice in one epoch"),
-    "edits": (str, "in a verifying trial, its settings as plain PyTorch, in JSON"),
+    "audits": (int, "in a verifying trial, the steps that were run again with and without its levers"),
+    "step_error": (float, "the largest relative error of the gradient in those"),
+    "edits": (str, "lines to paste, in JSON; only results of version 0.1 have them"),
     "mlflow_run_id": (str, "the trial's MLflow run"),
 }
 STEP: Columns = {

@@ -39,8 +39,12 @@ class Recipe:
     first_startup_added_s: float | None = None
     payback_steps: int | None = None
     cautions: list[str] = field(default_factory=list)
-    edits: list[dict[str, Any]] = field(default_factory=list)
+    edits: list[dict[str, Any]] = field(default_factory=list)  # only recipes of version 0.1 have any
     dataset: str | None = None
+    command: str | None = None
+    sources: dict[str, str] = field(default_factory=dict)
+    card: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
     format: int = FORMAT_VERSION
 
     def save(self, folder: Folder) -> None:
@@ -56,6 +60,7 @@ class Recipe:
                 raise InputError(f"{folder} was written by a newer scalesweep. Upgrade to open it.")
             recipe = cls(**{key.name: saved[key.name] for key in fields(cls) if key.name in saved})
             recipe.settings, recipe.pinned = {**recipe.settings}, {**recipe.pinned}
+            recipe.sources, recipe.versions = {**recipe.sources}, {**recipe.versions}
         except InputError:
             raise
         except (OSError, ValueError, TypeError, KeyError) as error:

@@ -52,7 +52,6 @@ def render(
         | {"timeline": focus and charts.draw(charts.timeline, focus.events)},
         findings=pd.DataFrame() if findings is None else findings_table(findings, summary),
         focus=focus,
-        paste=tuned and recipe.paste(tuned[0]),
         rejected=recipe.rejected(tuned[0]) if tuned else pd.DataFrame(),
         outlook=predicted and forecast.sentences(*predicted),
         predictions=predicted and forecast.table(predicted[1], "cuda"),

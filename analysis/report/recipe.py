@@ -11,13 +11,6 @@ from scalesweep.analysis.report import digits
 from scalesweep.analysis.report.answer import limit_of, with_pauses
 from scalesweep.vocabulary.axes import label
 
-_HOW = {
-    "before": "insert before this line",
-    "after": "insert after this line",
-    "arguments": "set in the call on this line",
-    "rewrite": "rewrite along these lines",
-}
-
 
 def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, causes: dict[str, str]) -> dict[str, str]:
     """Sentences by heading, in reading order."""
@@ -45,8 +38,6 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, causes: dict[str
     if limit := limit_of(chosen.iloc[0]):
         found["Limit"] = limit
     found |= with_pauses(chosen.iloc[0]) | causes
-    if "In all" in found and "cache" in recipe.settings:
-        found["In all"] += " `apply` may do better, since it can cache the validation data too."
     if recipe.untried and recipe.budget_needed_s:
         untried, minutes = "; ".join(map(label, recipe.untried)), math.ceil(recipe.budget_needed_s / 60)
         found["Out of time"] = f"Not tried: {untried}. The same command with --budget {minutes}m goes on from here."
@@ -61,9 +52,13 @@ def _loss(recipe: Recipe) -> str:
         earlier = " The changes before the last were verified in full." if len(recipe.levers) > 1 else ""
         return f"Finite over {last['verified_steps']} steps.{earlier}"
     drift, spread = digits.number(last["loss_drift"], 2), digits.number(last["seed_spread"], 2)
-    return (
+    curve = (
         f"Verified over {last['verified_steps']} steps: {drift} from the script's own, whose seeds are {spread} apart."
     )
+    if last.get("step_error") is None:
+        return curve
+    error = digits.number(100 * last["step_error"], 2)
+    return f"{curve} In {last['audits']} steps run both ways, the gradient was at most {error}% from the script's."
 
 
 def _startup(recipe: Recipe) -> str:
@@ -75,18 +70,3 @@ def _startup(recipe: Recipe) -> str:
 def rejected(recipe: Recipe) -> pd.DataFrame:
     rows = [(label(each["settings"]), each["reason"]) for each in recipe.rejected]
     return pd.DataFrame(rows, columns=["change", "why not"])
-
-
-def paste(recipe: Recipe) -> str:
-    """The recipe as plain PyTorch, by the place where each part goes."""
-    places: dict[tuple[str, int, str, str | None], list[str]] = {}
-    for edit in sorted(recipe.edits, key=lambda edit: (edit["file"], edit["line"])):
-        places.setdefault((edit["file"], edit["line"], edit["how"], edit["library"]), []).append(edit["code"])
-    parts = []
-    for (file, line, how, library), codes in places.items():
-        what = f"{library} makes this call for you, so use its own options for" if library else _HOW[how]
-        parts.append(f"# {file}:{line}: {what}\n" + (", " if how == "arguments" else "\n").join(codes))
-    written = {edit["axis"] for edit in recipe.edits}
-    if missing := {name: value for name, value in recipe.settings.items() if name not in written}:
-        parts.append(f"# No lines were written for {label(missing)}. Set that in your own way, or use `apply`.")
-    return "\n\n".join(parts)

@@ -89,8 +89,6 @@ def _recipe(found: "Recipe") -> None:
         say("\nNot kept:")
     for change, reason in recipe.rejected(found).to_numpy():
         say(f"  {change}: {one_line(reason)}")
-    if found.settings:
-        say(f"\nThe recipe in plain PyTorch:\n\n{recipe.paste(found)}")
 
 
 def _points(summary: "pd.DataFrame") -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from scalesweep.sweeps.config import launchers, values
 from scalesweep.sweeps.config.target import Params, Target, existing, module_file, reached, syntax
-from scalesweep.trainables.attach import notebook
+from scalesweep.trainables.process import notebook
 from scalesweep.vocabulary.axes import AXES, BATCH_AXES, DEFAULT_BATCH_PER_GPU, PARAM, Settings, spell
 from scalesweep.vocabulary.errors import InputError, suggest
 
@@ -47,7 +47,7 @@ def script(command: str | list[str], folder: Path, axes: Params, params: Params)
     if set(names) & set(BATCH_AXES):
         passed += BATCH_AXES
     text = command if isinstance(command, str) else shlex.join(command)
-    sources = _sources(words, folder)
+    sources = sources_of(words, folder)
     return Target(text, folder, sources, command=tuple(words), passed=tuple(passed), modes=launch.modes), axes
 
 
@@ -96,16 +96,19 @@ def _notebook(path: Path) -> Path:
     return path
 
 
-def _sources(words: list[str], folder: Path) -> tuple[Path, ...]:
+def require_program(program: str, folder: Path) -> None:
+    places, name = [str(Path(sys.executable).parent), None], str(folder / program) if "/" in program else program
+    is_ours_to_run = program in ("python", "python3") or program.endswith(".ipynb")
+    if not is_ours_to_run and not any(shutil.which(name, path=place) for place in places):
+        raise InputError(f"command: there is no program '{program}'. To run a script, write: python {program}")
+
+
+def sources_of(words: list[str], folder: Path) -> tuple[Path, ...]:
     """The script with its imports, and the small text files that the command names, such as a configuration."""
     program = words[0]
     if program.endswith(".ipynb"):
         return (_notebook(existing(folder, program, "command")),)
-    places = [str(Path(sys.executable).parent), None]
-    if program not in ("python", "python3") and not any(
-        shutil.which(str(folder / program) if "/" in program else program, path=place) for place in places
-    ):
-        raise InputError(f"command: there is no program '{program}'. To run a script, write: python {program}")
+    require_program(program, folder)
     entries = []
     if Path(program).name.startswith("python"):
         first = next((word for word in words[1:] if word in ("-m", "-c") or not word.startswith("-")), "")

@@ -120,6 +120,7 @@ class Sweep:
             measure=self.measure,
             modes=self.target.modes,
             side_effects=self.side_effects,
+            guarded=self.tunes,
         )
 
 

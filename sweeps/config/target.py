@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from typing import Any
 import pydantic
 
 import scalesweep.trainables
-from scalesweep.trainables.attach import notebook
+from scalesweep.trainables.process import notebook
 from scalesweep.vocabulary.axes import BATCH_AXES
 from scalesweep.vocabulary.errors import InputError, suggest
 
@@ -46,6 +47,15 @@ class Target:
         for path in self.sources:
             digest.update(meaning(path) if path.is_file() else b"")
         return digest.hexdigest()[:16]
+
+
+def digests(sources: Iterable[Path], folder: Path) -> dict[str, str]:
+    """Of each file's `meaning`, by its path from the folder."""
+    return {
+        os.path.relpath(path, folder): hashlib.sha256(meaning(path)).hexdigest()[:16]
+        for path in sources
+        if path.is_file()
+    }
 
 
 def meaning(path: Path) -> bytes:

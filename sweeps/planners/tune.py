@@ -4,7 +4,6 @@ The plan is a generator, which yields a task and is sent its row. A stored row i
 replays the first and goes on where that stopped.
 """
 
-import json
 import math
 import statistics
 from collections.abc import Callable, Generator, Mapping
@@ -16,17 +15,19 @@ from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.tuning import AS_IT_IS, Recipe
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.stats import intervals
-from scalesweep.sweeps.config import freedom
+from scalesweep.sweeps.config import freedom, target
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.ladder import WORTH, Candidate, Ladder, Stage
 from scalesweep.sweeps.planners.schedule import Row, Task
 from scalesweep.sweeps.planners.verification import Verifier
 from scalesweep.vocabulary.axes import AXES, label
+from scalesweep.vocabulary.secrets import redact
 
 _PROVEN = 1.02  # the least gain of the recipe, at the low end
 _PAIRS, _CLOSE_PAIRS, _CLEAR = 3, 5, 1.1
 _PAUSES = ("validation_s", "checkpoint_s")
+_VERSIONS = ("python", "torch", "cuda", "cudnn")
 _END_SECONDS = 10  # for MLflow and the report
 
 
@@ -81,6 +82,9 @@ class Tune:
         if not first["samples_per_s"]:
             return
         recipe = Recipe(self._device, self._base.id, pinned=freedom.pinned(self._base))
+        script = self._sweep.target
+        recipe.command, recipe.sources = redact(script.text), target.digests(script.sources, script.folder)
+        recipe.card, recipe.versions = first["card"], {name: first[name] for name in _VERSIONS if first.get(name)}
         recipe.samples_per_s = recipe.samples_per_s_before = first["samples_per_s"]
         self._ladder = Ladder(self._sweep, self._device, first)
         self._verifier = Verifier(first, self._folder, "order" in self._sweep.allow, self._run, self._name)
@@ -210,7 +214,9 @@ def _describe(recipe: Recipe, stages: list[Stage], pairs: list[tuple[Row, Row]],
 
     rates = [math.log(stage.row["samples_per_s"]) for stage in stages]
     for stage, rate, earlier in zip(stages[1:], rates[1:], rates, strict=False):
-        loss = {"loss_drift": stage.verdict.drift, "seed_spread": stage.verdict.spread, "verified_steps": steps}
+        loss: dict[str, Any] = {"loss_drift": stage.verdict.drift, "seed_spread": stage.verdict.spread}
+        loss["verified_steps"] = steps
+        loss |= {name: (stage.verdict.row or {}).get(name) for name in ("audits", "step_error")}
         recipe.levers.append({"settings": stage.added, "share": (rate - earlier) / (rates[-1] - rates[0])} | loss)
     allowed = [freedom.ALTERING[name] for name in recipe.settings if name in freedom.ALTERING]
     if any(stage.verdict.reordered for stage in stages):
@@ -220,10 +226,3 @@ def _describe(recipe: Recipe, stages: list[Stage], pairs: list[tuple[Row, Row]],
         recipe.cautions.append(
             "Two runs from one seed will no longer give the same bits. To keep that, forbid deterministic."
         )
-    verified = stages[-1].verdict.row
-    assert verified
-    edits: dict[str, Any] = {}  # levers share their helpers
-    for axis, edit in json.loads(verified["edits"]):
-        if axis in recipe.settings:
-            edits.setdefault(repr(edit), edit | {"axis": axis})
-    recipe.edits = list(edits.values())

@@ -1,4 +1,7 @@
-"""Whether a candidate learns as the script does: the same batches, and a loss within the script's own spread."""
+"""Whether a candidate learns as the script does: the same batches, and a loss within the script's own spread.
+
+Single steps are compared inside the verifying trial, which is skipped if one differs: see `trainables/proof`.
+"""
 
 import math
 from collections.abc import Callable, Generator
@@ -57,7 +60,8 @@ class Verifier:
         """A change that the user has allowed to alter the training is its own reference."""
         row, curve = yield from self._record(point, 0)
         if not curve:
-            return Verdict(f"Its loss could not be recorded: {row['error']}")
+            is_refusal = row["status"] == "skipped"  # by a guard or an audit
+            return Verdict(row["error"] if is_refusal else f"Its loss could not be recorded: {row['error']}")
         if broken := [step for step, loss in enumerate(curve) if not math.isfinite(loss)]:
             return Verdict(f"The loss is {curve[broken[0]]} at step {broken[0]}.")
         if point.id == reference.id:

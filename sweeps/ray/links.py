@@ -22,7 +22,7 @@ class _Rank:
         return ray.util.get_node_ip_address(), host.free_port(), "".join(f" GPU {each}" for each in ray.get_gpu_ids())
 
     def measure(self, *arguments: Any) -> dict[str, Any]:
-        from scalesweep.trainables import exchanges
+        from scalesweep.trainables.process import exchanges
 
         return exchanges.measure(*arguments)
 

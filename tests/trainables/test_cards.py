@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scalesweep.trainables.attach.reporting import missing_kernels
+from scalesweep.trainables.live.reporting import missing_kernels
 from scalesweep.trainables.process import cards
 
 

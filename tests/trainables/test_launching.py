@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from scalesweep.trainables.attach import graph
+from scalesweep.trainables.training import graph
 from support import assert_rate, said, write_script
 
 

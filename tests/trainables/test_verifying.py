@@ -1,8 +1,5 @@
 """Verifying trials: a harmless lever leaves batches and loss alone, and a tempting but wrong one shows."""
 
-import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -10,7 +7,6 @@ import pytest
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.stats.curves import drift
 from scalesweep.sweeps.planners.verification import Verifier
-from support.pasting import paste
 
 gpu = pytest.mark.gpu
 LOOP = """
@@ -150,62 +146,6 @@ def test_grouping_by_length_keeps_each_sample_and_cuts_the_padding(verify):
     assert sorted(seen[:, 1:].flat) == list(range(80)) and sorted(seen[:, 0]) == list(range(2, 41, 2))
 
 
-def pasted(folder, outcome):
-    return paste((folder / "train.py").read_text(), [edit for _, edit in json.loads(outcome.figures["edits"])])
-
-
-def losses_of(folder, code):
-    (folder / "pasted.py").write_text(code)
-    done = subprocess.run([sys.executable, "pasted.py"], cwd=folder, capture_output=True, text=True)
-    losses = [float(line.split()[1]) for line in done.stdout.splitlines()]
-    assert len(losses) == 32 and not done.returncode, done.stderr
-    return losses
-
-
-@pytest.mark.parametrize(
-    "grid",
-    [
-        {"workers": 1, "fused_optimizer": True, "channels_last": True, "precision": "bf16", "threads": 1},
-        {"cache": "host"},
-        pytest.param({"cache": "device", "cuda_graphs": True, "precision": "bf16", "channels_last": True}, marks=gpu),
-    ],
-    ids=["many", "cache", "graphs"],
-)
-def test_the_pasted_lines_do_what_the_levers_do(verify, tmp_path, grid):
-    code = training(options="shuffle=False")
-    own, changed = verify(code), verify(code, **grid)
-    assert drift(changed.losses, own.losses) < 0.03 * np.mean(own.losses)
-    edits = json.loads(changed.figures["edits"])
-    assert {axis for axis, _ in edits} == set(grid) and {edit["file"] for _, edit in edits} == {"train.py"}
-    saving = "torch.save(model, 'whole.pt')\nimport copy\nassert (new := copy.deepcopy(model)).forward.__self__ is new"
-    losses = losses_of(tmp_path, pasted(tmp_path, changed) + saving)
-    assert losses[:20] == pytest.approx(changed.losses, rel=0.03, abs=0.5)
-
-
-@pytest.mark.parametrize(
-    ("making", "variable"),
-    [
-        ("batches = DataLoader(Data(), 4); other = DataLoader(Data())", "batches"),
-        ("other, batches = DataLoader(Data()), DataLoader(\n    Data(), 4\n)", "batches"),
-        ("batches: DataLoader = DataLoader(Data(), 4) if model else None", "batches"),
-        ("both = {name: DataLoader(Data(), 4) for name in 'ab'}\nbatches = both['a']", "loader"),
-    ],
-    ids=["two statements", "a pair", "a choice", "no variable"],
-)
-def test_the_lines_to_paste_name_the_trainings_loader_or_none(verify, making, variable):
-    cached = verify(training(options="").replace("batches = DataLoader(Data(), 4, )", making), cache="host")
-    ((_, edit),) = json.loads(cached.figures["edits"])
-    assert edit["code"].splitlines()[-1].startswith(f"{variable} = ")
-    assert edit["how"] == ("rewrite" if variable == "loader" else "after")
-
-
-def test_a_cache_of_samples_with_names_has_lines_to_paste_too(verify, tmp_path):
-    code = training(options="shuffle=False").replace(".sum()\n", ".sum(), str(at)\n").replace("x, y in", "x, y, _ in")
-    cached = verify(code, cache="host")
-    assert "held" in (lines := pasted(tmp_path, cached))
-    assert losses_of(tmp_path, lines)[:20] == pytest.approx(cached.losses, rel=0.03, abs=0.5)
-
-
 @gpu
 @pytest.mark.parametrize(
     ("line", "reason"),
@@ -222,14 +162,6 @@ def test_a_model_whose_python_matters_is_not_captured(verify, line, reason):
         train(Odd(4, 1, device=device), (batch.cuda() for batch in loader()))
         """
     assert reason in verify(code, cuda_graphs=True).error
-
-
-@gpu
-def test_the_pasted_graphs_work_inside_the_scripts_own_autocast(verify, tmp_path):
-    code = training(options="shuffle=False").replace("loss = (", 'with torch.autocast("cuda"): loss = (')
-    graphed = verify(code, cuda_graphs=True)
-    assert "use_cuda_graphs" in (lines := pasted(tmp_path, graphed))
-    assert losses_of(tmp_path, lines)[:20] == pytest.approx(graphed.losses, rel=0.03, abs=0.5)
 
 
 @gpu

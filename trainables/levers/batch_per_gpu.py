@@ -4,19 +4,17 @@ import weakref
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler
 
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.job import ONE_PROCESS, Edit
-from scalesweep.trainables.levers import of_loader
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
+from scalesweep.trainables.training.training import Training
 
 
-def apply(run: Run, size: int) -> None:
+def install(training: Training, size: int, patches: Patches) -> None:
     """Every loader starts with the new size, since a script may plan its schedule from the number of batches."""
-    if ONE_PROCESS in run.job.modes or run.job.settings["strategy"] == "dp":
-        size *= run.job.settings["gpus"]
     own: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    trained: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def resize(arguments: dict[str, Any]) -> None:
         if type(sampler := arguments.get("batch_sampler")) is BatchSampler:
@@ -24,36 +22,30 @@ def apply(run: Run, size: int) -> None:
         elif sampler is None and arguments.get("batch_size", 1) is not None:
             own[arguments["self"]], arguments["batch_size"] = arguments.get("batch_size", 1), size
 
+    def validates(loader: Any) -> bool:
+        """Validation keeps the script's own batch, which its code may count on."""
+        if any(loader.dataset is each.dataset for each in trained):
+            return False
+        modes = [model.module.training for model in training.models.all]
+        return not torch.is_grad_enabled() or (training.steps.has_begun and bool(modes) and not any(modes))
+
     def choose(loader: Any) -> dict[str, Any]:
         if loader in own:
-            loader.batch_sampler.batch_size = own[loader] if _validates(run, loader) else size
-            vars(loader)["batch_size"] = loader.batch_size and loader.batch_sampler.batch_size
+            _resize(loader, own[loader] if (is_held_out := validates(loader)) else size)
+            if not is_held_out:
+                trained.add(loader)
         return {}
 
-    run.loaders.on_create.append(resize)
-    run.loaders.on_iterate.insert(0, choose)
+    patches.callback(lambda: [_resize(loader, before) for loader, before in own.items()])
+    patches.add(training.loaders.on_create, resize)
+    patches.add(training.loaders.on_iterate, choose)
+    standing(training, "batch_per_gpu", patches)
 
 
-def _validates(run: Run, loader: DataLoader[Any]) -> bool:
-    """Validation keeps the script's own batch, which its code may count on."""
-    if loader.dataset is getattr(run.passes.loader(), "dataset", None) or weakref.ref(loader) in run.passes.trained:
-        return False
-    if not torch.is_grad_enabled():
-        return True
-    trained = run.models.trained()
-    return bool(trained) and not any(model.module.training for model in trained)
+def _resize(loader: Any, size: int) -> int:
+    loader.batch_sampler.batch_size = size
+    vars(loader)["batch_size"] = loader.batch_size and size
+    return size
 
 
-def observe(run: Run) -> int:
-    of_loader(run, "batch_per_gpu")
-    return run.ledger.usual()[1] // run.ledger.cards
-
-
-def accepts(run: Run) -> bool:
-    """A script that is told the global batch may cut it into passes of its own."""
-    count, size = run.ledger.usual()
-    return bool(count * size * run.job.settings["gpus"] == run.job.settings["global_batch"] * run.ledger.cards)
-
-
-def paste(run: Run, sites: Sites, size: int) -> list[Edit]:
-    return sites.in_loader(f"batch_size={size}")
+LEVER = Lever(Stage.DATA, Promise.ALLOWED, install, is_live=False)

@@ -1,59 +1,44 @@
 """Takes a TensorDataset's batch with one indexing of each tensor, instead of row by row."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from scalesweep.trainables.attach.patching import Function, around
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.job import Edit
-
-_PASTE = "LOADER = torch.utils.data.DataLoader(LOADER.dataset, batch_size=None, sampler=LOADER.batch_sampler)"
+from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
+from scalesweep.trainables.training.training import Training
 
 
-def _suits(dataset: Any, collate: Any) -> bool:
+def suits(dataset: Any, collate: Any) -> bool:
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    return type(dataset) is TensorDataset and collate is default_collate
+    is_plain = type(dataset) is TensorDataset and all(each.layout is torch.strided for each in dataset.tensors)
+    return is_plain and collate is default_collate
 
 
-def apply(run: Run, on: bool) -> None:
+def install(training: Training, on: bool, patches: Patches) -> None:
     def fetch(original: Function, fetcher: Any, indices: Any) -> Any:
         dataset: Any = fetcher.dataset
-        if not (fetcher.auto_collation and _suits(dataset, fetcher.collate_fn)):
+        if not (fetcher.auto_collation and suits(dataset, fetcher.collate_fn) and {*map(type, indices)} == {int}):
             return original(fetcher, indices)
         while type(dataset) is Subset:
-            indices = [dataset.indices[index] for index in indices]
+            indices = [int(dataset.indices[index]) for index in indices]
             dataset = dataset.dataset
+        training.tally.acting.add("batched_fetch")
         return [rows.contiguous() for rows in dataset[torch.as_tensor(indices)]]
 
+    def see(loader: DataLoader[Any]) -> dict[str, Any]:
+        """What workers do is not seen from here."""
+        has_workers = training.loaders.wanted.get("num_workers", loader.num_workers)
+        if has_workers and suits(loader.dataset, loader.collate_fn) and "batched_fetch" not in training.tally.standing:
+            standing(training, "batched_fetch", patches)
+        return {}
+
     if on:
-        around(_MapDatasetFetcher, "fetch")(fetch)
+        patches.around(_MapDatasetFetcher, "fetch")(fetch)
+        patches.add(training.loaders.on_iterate, see)
 
 
-def observe(run: Run) -> bool | None:
-    loader = run.passes.loader()
-    if loader is None or loader.batch_sampler is None or not _suits(loader.dataset, loader.collate_fn):
-        return None
-    return bool(run.job.asked("batched_fetch"))
-
-
-def suspect(run: Run, figures: dict[str, Any]) -> bool:
-    return observe(run) is False and figures.get("workers") == 0 and figures["wait_ms"] > 0.1 * figures["step_ms"]
-
-
-@contextlib.contextmanager
-def relieved(run: Run) -> Iterator[None]:
-    plain = _MapDatasetFetcher.fetch
-    apply(run, True)
-    yield
-    _MapDatasetFetcher.fetch = plain  # type: ignore[method-assign]
-
-
-def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
-    return sites.after_loader(_PASTE)
+LEVER = Lever(Stage.DATA, Promise.SAME, install)

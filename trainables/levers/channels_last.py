@@ -1,95 +1,127 @@
-"""The memory format of each model's convolution weights, and of the images that it is given."""
+"""Convolutions in training calls get their images in the channels-last layout, which all later layers then keep.
+
+Weights, gradients and optimizer state stay as the script made them, so its own edits and checkpoints are unaffected.
+"""
 
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
 
-from scalesweep.trainables import batches
-from scalesweep.trainables.attach.models import Model
-from scalesweep.trainables.attach.patching import Function, after_import, around
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.job import Edit
+from scalesweep.trainables.hooks.patcher import Function, Patches, Swaps
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
+from scalesweep.trainables.training import batches
+from scalesweep.trainables.training.model import Call, Layer, Model, Order
+from scalesweep.trainables.training.training import Training
 
-
-def _layout(tensor: torch.Tensor, on: bool = True) -> torch.memory_format:
-    return batches.CHANNELS_LAST[tensor.dim()] if on else torch.contiguous_format
+_AXIS = "channels_last"
+_CONVOLUTIONS = ("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d")
 
 
 def _is_image(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.dim() in batches.CHANNELS_LAST and leaf.layout is torch.strided
 
 
-def apply(run: Run, on: bool) -> None:
-    run.models.on_last.insert(0, lambda model: _convert(run, model, on))  # outside what is compiled or captured
-    if on and run.job.command:
-        _forgive_views()
-        _save_contiguous()
+def _is_rearranged(tensor: Any) -> bool:
+    if not _is_image(tensor) or tensor.is_contiguous():
+        return False
+    return bool(tensor.is_contiguous(memory_format=batches.CHANNELS_LAST[tensor.dim()]))
 
 
-def _convert(run: Run, model: Model, on: bool) -> None:
-    def arrange(leaf: Any) -> Any:
-        return leaf.contiguous(memory_format=_layout(leaf, on)) if _is_image(leaf) else leaf
-
-    weights, plain = list(filter(_is_image, model.module.parameters())), model.call
-    for weight in weights:
-        weight.data = weight.data.to(memory_format=_layout(weight, on))
-        for optimizer in run.steps.optimizers:  # a fused one needs the state that it has loaded in the same format
-            if state := optimizer.state.get(weight):
-                state.update(batches.map_leaves(arrange, state))
-    if weights:
-        model.call = lambda *args, **kwargs: plain(
-            *batches.map_leaves(arrange, args), **batches.map_leaves(arrange, kwargs)
-        )
+def _straighten(tensor: Any) -> Any:
+    """Gives it the script's layout in place. A view of it is then a true view, through which a write arrives."""
+    if _is_rearranged(tensor) and tensor._base is None:
+        if type(tensor) is not torch.Tensor:  # the compiler's stand-in, which plans the memory itself
+            return tensor.clone(memory_format=torch.contiguous_format)
+        tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
+    return tensor
 
 
-def _forgive_views() -> None:
-    """`x.view(n, -1)` cannot flatten a channels-last tensor. `reshape`, which can, is the edit a user would make."""
-    plain = torch.Tensor.view
+def _rearranging(original: Function) -> Function:
+    def convolve(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+        if input.dim() == weight.dim():  # or it is one image, not a batch
+            input = input.to(memory_format=batches.CHANNELS_LAST[input.dim()])
+        return original(input, weight, *args, **kwargs)
 
-    def view(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return convolve
+
+
+def _straightening(original: Function) -> Function:
+    def reshape(input: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(input if is_dynamo_compiling() else _straighten(input), *args, **kwargs)
+
+    return reshape
+
+
+def _put_in(training: Training, patches: Patches) -> None:
+    swaps = Swaps(
+        [
+            *((functional, name, _rearranging) for name in _CONVOLUTIONS),
+            *((torch, name, _straightening) for name in ("flatten", "reshape")),
+        ]
+    )
+
+    def call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+        if (suits := model.notes.get(_AXIS)) is None:
+            images = list(filter(_is_image, model.inner.parameters()))
+            suits = model.notes[_AXIS] = bool(images) and not any(map(_is_rearranged, images))
+        if not suits:
+            return inner(module, args, kwargs)
+        with swaps:
+            output = inner(module, args, kwargs)
+        model.tally.acting.add(_AXIS)
+        for tensor in batches.tensors(output):
+            _straighten(tensor)
+        return output
+
+    def reshaping(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = swaps.is_on and "memory_format" not in kwargs and not is_dynamo_compiling()
+        return original(_straighten(tensor) if is_ours else tensor, *args, **kwargs)
+
+    @patches.around(torch.Tensor, "view")
+    def view(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Also outside the call, since a hook may have kept an activation."""
         try:
-            return plain(tensor, *args, **kwargs)
+            return reshaping(original, tensor, *args, **kwargs)
         except (RuntimeError, ValueError):
-            if is_dynamo_compiling() or tensor.is_contiguous() or not args or isinstance(args[0], torch.dtype):
+            if is_dynamo_compiling() or not _is_rearranged(tensor):
                 raise
-            return tensor.reshape(*args)
+        return original(_straighten(tensor), *args, **kwargs)
 
-    torch.Tensor.view = view  # type: ignore[method-assign, assignment]
-
-
-def _save_contiguous() -> None:
-    """safetensors refuses any other format, and a fused optimizer cannot load state that differs from its weights'."""
-
-    def plain(leaf: Any) -> Any:
-        return leaf.contiguous() if _is_image(leaf) else leaf
-
-    def save(original: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(batches.map_leaves(plain, tensors), *args, **kwargs)
-
-    after_import("safetensors.torch")(lambda module: around(module, "save_file")(save))
-    around(torch.optim.Optimizer, "state_dict")(lambda original, self: batches.map_leaves(plain, original(self)))
+    for name in ("reshape", "flatten", "contiguous", "view_as", "ravel"):
+        patches.around(torch.Tensor, name)(reshaping)
+    patches.enter_context(training.models.layered(Layer(_AXIS, Order.LAYOUT, call)))
 
 
-def can_act(run: Run) -> bool:
-    return any(map(_is_image, run.all_weights()))
+def _take_out_scripts_own(training: Training, patches: Patches) -> None:
+    def arrange(weight: torch.Tensor, layout: torch.memory_format) -> None:
+        weight.data = weight.data.contiguous(memory_format=layout)
+
+    def convert(model: Model) -> None:
+        for weight in filter(_is_rearranged, model.inner.parameters()):
+            arrange(weight, torch.contiguous_format)
+            patches.callback(arrange, weight, batches.CHANNELS_LAST[weight.dim()])
+
+    def call(model: Model, inner: Call, module: Any, *arguments: Any) -> Any:
+        return inner(module, *batches.map_leaves(lambda x: x.contiguous() if _is_rearranged(x) else x, arguments))
+
+    if not training.guarded:  # a real training's optimizer state would no longer match its weights
+        patches.add(training.models.on_new, convert)
+    patches.enter_context(training.models.layered(Layer(_AXIS, Order.LAYOUT, call)))
+    standing(training, _AXIS, patches)
 
 
-def observe(run: Run) -> bool | None:
-    images = list(filter(_is_image, run.all_weights()))
-    if not images:
-        return None if run.job.asked("channels_last") else False
-    telling = [each for each in images if each.is_contiguous() != each.is_contiguous(memory_format=_layout(each))]
-    if not telling:  # as of a 1x1 convolution, whose two formats differ in name alone
-        return all(each.stride(1) == 1 for each in images) and bool(run.job.asked("channels_last"))
-    return not any(each.is_contiguous() for each in telling)
+def install(training: Training, on: bool, patches: Patches) -> None:
+    (_put_in if on else _take_out_scripts_own)(training, patches)
 
 
-def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
-    edits = []
-    for model, name in sites.models():
-        if weight := list(filter(_is_image, model.module.parameters()))[:1]:
-            hint = "  # and write `reshape` for any `view` that then fails" if on else ""
-            edits += sites.before_training(f"{name}.to(memory_format={_layout(weight[0], on)}){hint}", model)
-    return edits
+def can_act(training: Training) -> bool:
+    return any(map(_is_image, training.all_weights()))
+
+
+def observe(training: Training) -> bool | None:
+    return any(map(_is_rearranged, training.all_weights())) if can_act(training) else None
+
+
+LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install, observe, can_act)

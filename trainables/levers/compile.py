@@ -1,68 +1,125 @@
-"""`torch.compile` around each model's training calls, or none at all."""
+"""`torch.compile` around each model's training calls, or none at all. Dynamo's own guards watch what it traces."""
 
 import os
 import sys
+import types
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from scalesweep.trainables.attach.models import Model
-from scalesweep.trainables.attach.patching import Function
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.job import Edit
+from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
+from scalesweep.trainables.training import rerun
+from scalesweep.trainables.training.model import Call, Layer, Model, Order
+from scalesweep.trainables.training.tally import StepAside, reason
+from scalesweep.trainables.training.training import Training
+
+_AXIS = "compile"
 
 
-def watch(run: Run) -> None:
-    counts: list[int] = []
-
-    def count() -> None:
-        counts.append(_graphs())
-        if len(set(counts)) == 4:
-            run.flags.append("recompiles")
-
-    for step in range(1, 5):
-        run.after_step[step].append(count)
-
-
-def _graphs() -> int:
+def graphs_compiled() -> int:
     dynamo = sys.modules.get("torch._dynamo.utils")
     return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
 
 
-def apply(run: Run, on: bool) -> None:
-    if on:
-        run.models.on_new.append(_compile)
+def is_scripts_own(model: Model) -> bool:
+    return bool(model.compiled) or hasattr(model.inner, "_orig_mod")
+
+
+def _forward(module: Any, args: Any, kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+class _Compiled:
+    def __init__(self) -> None:
+        self.ran = False
+        # Dynamo counts recompilations by code object, so each model gets its own.
+        own = types.FunctionType(_forward.__code__.replace(co_name=f"forward_{id(self)}"), globals())
+        self.call = torch.compile(own, backend=self._backend)
+
+    def _backend(self, piece: Any, examples: Sequence[Any]) -> Function:
+        from torch._inductor.compile_fx import compile_fx
+
+        fast = compile_fx(piece, examples, config_patches={"fallback_random": True})  # the script's own dropout masks
+        device = next((each.device for each in examples if isinstance(each, torch.Tensor)), torch.device("cpu"))
+        owner = weakref.proxy(self)
+
+        def run(*inputs: Any) -> Any:
+            moment = rerun.Moment(device)
+            outputs, owner.ran = fast(*inputs), True
+            _allow_second_derivatives(piece, inputs, outputs, moment)
+            return outputs
+
+        return run
+
+
+def _allow_second_derivatives(piece: Function, inputs: Any, outputs: Any, moment: rerun.Moment) -> None:
+    """Compiled gradients cannot be differentiated. Under `create_graph=True` they come from the uncompiled piece."""
+    nodes = [getattr(each, "grad_fn", None) for each in outputs]
+    node = next((each for each in nodes if each and each.name() == "CompiledFunctionBackward"), None)
+    if node is None:
+        return
+    numbers = [each.output_nr if own is node else None for each, own in zip(outputs, nodes, strict=True)]
+    edges, held = node.next_functions, [inputs]
+
+    def replace(compiled: Any, seeds: Any) -> Any:
+        if not torch.is_grad_enabled():
+            if not torch._C._autograd._get_current_graph_task_keep_graph():
+                held.clear()
+            return None
+        sources = [each for each in held[0] if isinstance(each, torch.Tensor) and each.requires_grad]
+        with moment.again():  # on copies of the buffers, which the first run has already updated
+            again = piece(
+                *(each.clone() if torch.is_tensor(each) and not each.requires_grad else each for each in held[0])
+            )
+        found = rerun.gradients(
+            again, [None if at is None else seeds[at] for at in numbers], sources, create_graph=True
+        )
+        by_edge = {
+            tuple(torch.autograd.graph.get_gradient_edge(each))[:2]: own
+            for each, own in zip(sources, found, strict=True)
+        }
+        return tuple(None if given is None else by_edge.get(edge) for edge, given in zip(edges, compiled, strict=True))
+
+    node.register_hook(replace)
+
+
+def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+    if is_scripts_own(model):
+        return inner(module, args, kwargs)
+    try:
+        if module is not model.inner:
+            raise StepAside("DataParallel makes new replicas at each step")
+        compiled = model.notes.get(_AXIS) or model.notes.setdefault(_AXIS, _Compiled())
+        compiled.ran = False
+        output = compiled.call(module, args, kwargs)
+    except (StepAside, torch._dynamo.exc.TorchDynamoException) as error:
+        why = reason(error)
     else:
+        if compiled.ran:
+            model.tally.acting.add(_AXIS)
+        return output
+    output = inner(module, args, kwargs)
+    model.refuse(_AXIS, why)
+    return output
+
+
+def install(training: Training, on: bool, patches: Patches) -> None:
+    if not on:
+        patches.callback(os.environ.pop, "TORCHDYNAMO_DISABLE", None)
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
+        standing(training, _AXIS, patches)
+        return
+
+    @patches.after_import("torch._dynamo")
+    def guard_hooks(dynamo: Any) -> None:
+        """By default a hook that is added after the first call is never run."""
+        patches.enter_context(dynamo.config.patch(skip_nnmodule_hook_guards=False))
+
+    patches.after_import("torch._functorch.config")(lambda config: rerun.keep_saved_tensors(config, patches))
+    patches.enter_context(training.models.layered(Layer(_AXIS, Order.COMPILE, _call)))
 
 
-def _compile(model: Model) -> None:
-    def wrap(plain: Function) -> Function:
-        compiled = torch.compile(plain)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            # Validation is left out of the rate, and compiling it would only make the trial longer.
-            return (compiled if torch.is_grad_enabled() else plain)(*args, **kwargs)
-
-        return call
-
-    if not model.is_compiled():
-        model.wrap_inner(wrap)
-        model.is_opaque = model.was_compiled = True
-
-
-def observe(run: Run) -> bool:
-    models = run.models.trained()
-    # An optimizer may be all that was compiled.
-    return _graphs() > 0 and (not models or run.steps.is_compiled or any(each.is_compiled() for each in models))
-
-
-def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
-    compiled = [(model, model.inner_name(name)) for model, name in sites.models()]
-    return [
-        edit
-        for model, name in compiled
-        if model.was_compiled
-        for edit in sites.replacing_forward(model, name, f"{name}.forward = torch.compile({name}.forward)")
-    ]
+LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install)

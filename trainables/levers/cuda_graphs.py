@@ -1,143 +1,152 @@
-"""Replays each model's forward and backward passes as CUDA graphs. The loss and the optimizer still run in Python."""
+"""Replays each model's forward and backward passes as CUDA graphs. The loss and the optimizer still run in Python.
 
-import itertools
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from operator import attrgetter, itemgetter
+A capture belongs to one state of all that the model's code can reach, and is replayed only while that state holds.
+"""
+
+import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
-from scalesweep.trainables import batches
-from scalesweep.trainables.attach.models import Model
-from scalesweep.trainables.attach.patching import Function, after_import, around
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.capture import Capture, RecordingError
-from scalesweep.trainables.job import Edit, Unsupported
+from scalesweep.trainables.graphs import recorder, recurrent
+from scalesweep.trainables.graphs.capture import Capture, WritesOtherwise
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage
+from scalesweep.trainables.training import batches, rerun
+from scalesweep.trainables.training.model import Call, Layer, Model, Order
+from scalesweep.trainables.training.reach import is_scalar
+from scalesweep.trainables.training.snapshot import WHOLE, Snapshot, value_at
+from scalesweep.trainables.training.tally import StepAside, reason
+from scalesweep.trainables.training.training import Training
 
-_MOST = 8  # captures of one model: one for each shape of input, and for each call that awaits its backward pass
-_PASTE = """\
-def use_cuda_graphs(model):  # for the input shapes of its first training call
-    from torch.utils._pytree import tree_map_only
-    eager, graphs = model.forward, {}
-    def forward(*inputs):
-        if not (model.training and torch.is_grad_enabled()):
-            return eager(*inputs)
-        key = str(tree_map_only(torch.Tensor, lambda x: (x.shape, x.requires_grad), inputs))
-        if not graphs:
-            model.forward, samples = eager, tree_map_only(torch.Tensor, torch.clone, inputs)
-            with torch.autocast("cuda", enabled=torch.is_autocast_enabled(), cache_enabled=False):
-                graphs[key] = torch.cuda.make_graphed_callables(model, samples, allow_unused_input=True).forward
-            model.forward = forward
-            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
-                weight.register_hook(torch.clone)  # or the next replay would overwrite its gradient
-        return graphs.get(key, eager)(*inputs)
-    model.forward = forward"""
+_AXIS = "cuda_graphs"
+_MOST = 8  # captures in one state: one for each shape of input, and for each call that awaits its backward pass
+_CALLS_PER_CAPTURE = 500  # after the first few, since a capture costs as much as some tens of steps
+_MOST_KINDS = 256
 
 
-def watch(run: Run) -> None:
-    if run.job.device != "cuda":
-        return
+@dataclass
+class _Kind:
+    """Calls that are alike in all that a graph would freeze."""
 
-    @around(torch.cuda.CUDAGraph, "replay")
-    def replay(original: Function, graph: Any) -> None:
-        run.seen.setdefault("graphed_steps", set()).add(run.passes.steps + len(run.steps.cruised))
-        original(graph)
-
-
-def apply(run: Run, on: bool) -> None:
-    if on:
-        # A capture keeps its autograd graph, which compiled code that reuses saved tensors would refuse.
-        after_import("torch._functorch.config")(lambda config: setattr(config, "donated_buffer", False))
-        run.models.on_new.append(lambda model: _capture_calls(run, model))
+    captures: list[Capture] = field(default_factory=list)
+    inside: set[str] = field(default_factory=set)  # the levers whose work is in its graphs
+    is_refused: bool = False
 
 
-def observe(run: Run) -> bool:
-    return len(run.seen.get("graphed_steps", ())) > run.passes.steps / 2
+@dataclass
+class _Notes:
+    kinds: weakref.WeakKeyDictionary[Snapshot, dict[Any, _Kind]] = field(default_factory=weakref.WeakKeyDictionary)
+    allowance: float = 2 * _MOST
 
 
-def _capture_calls(run: Run, model: Model) -> None:
-    captures: defaultdict[Any, list[Capture]] = defaultdict(list)
-    refused: list[Any] = []
-    module, surroundings = model.inner, _surroundings(model.inner)
-    weights = dict(module.named_parameters())
-
-    def add(key: Any, plain: Function, call: Any) -> Capture | None:
-        """A training that has begun goes on, if it can."""
-        count = sum(map(len, captures.values()))
-        if key in refused or not _has_room(count + len(refused), model.device):
-            return None
-        try:
-            captures[key].append(Capture(plain, module, weights, call, wary=count > 0))
-        except Exception as error:
-            if not count or isinstance(error, RecordingError):
-                refusal = f"The model cannot be captured as a CUDA graph: {_reason(error)}. Leave cuda_graphs out."
-                run.abort(error if isinstance(error, torch.cuda.OutOfMemoryError) else Unsupported(refusal))
-            print(f"scalesweep: such calls of the model run without a CUDA graph: {_reason(error)}.", file=sys.stderr)
-            refused.append(key)
-            return None
-        return captures[key][-1]
-
-    def wrap(plain: Function) -> Function:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not torch.is_grad_enabled() or not model.trainable:
-                return plain(*args, **kwargs)
-            given = batches.leaves((args, kwargs))
-            key = (*map(_signature, given), *kwargs, *surroundings())
-            capture = next((each for each in captures.get(key, ()) if each.is_free()), None)
-            if capture is None:
-                capture = add(key, plain, (args, kwargs))
-                if capture and (kwargs or len(captures[key]) > 1 or len(batches.tensors(args)) < len(given)):
-                    run.seen.setdefault("needs_our_graphs", set()).add(model)  # torch's helper cannot do these
-            return capture.replay(given) if capture else plain(*args, **kwargs)
-
-        return call
-
-    model.wrap_inner(wrap)
-    model.is_opaque = True
-
-
-def _has_room(count: int, device: torch.device) -> bool:
-    """Each capture keeps its memory. After another, a call that is not captured must still fit."""
-    if count == 0 or count >= _MOST:
-        return count == 0
-    return bool(3 * torch.cuda.memory_reserved(device) < torch.cuda.get_device_properties(device).total_memory)
-
-
-def _surroundings(module: torch.nn.Module) -> Callable[[], Iterator[Any]]:
-    """What a graph would freeze, and the script may change between calls: modes, rates, and where the weights lie."""
-    owners = [vars(each) for each in module.modules() if "training" in vars(each)]  # torch.compile's wrapper has none
-    getters = [itemgetter(*(name for name, value in each.items() if isinstance(value, int | float))) for each in owners]
-    weights = list(module.parameters())
-    unmoved = [each for each in module.modules() if not isinstance(each, torch.nn.RNNBase)]  # those move their own
-    placed = [weight for each in unmoved for weight in each.parameters(recurse=False)]
-    return lambda: itertools.chain(
-        [get(owner) for get, owner in zip(getters, owners, strict=True)],
-        map(attrgetter("requires_grad"), weights),
-        map(torch.Tensor.data_ptr, placed),
+def _switches(device_type: str) -> tuple[Any, ...]:
+    return (
+        torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
+        torch._C._get_deterministic_algorithms(),
+        torch._C._get_cudnn_deterministic(),
+        torch._C._get_cudnn_enabled(),
+        *rerun.tf32(),
     )
 
 
-def _reason(error: BaseException) -> str:
-    while error.__context__:
-        error = error.__context__
-    return str(error).strip().partition("\n")[0].rstrip(".")
-
-
 def _signature(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
+    if type(leaf) is torch.Tensor and leaf.layout is torch.strided and not leaf.is_nested:
         return leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad
-    return leaf if isinstance(leaf, int | float | str | None) else id(leaf)
+    if is_scalar(leaf):
+        return leaf
+    raise StepAside(f"the model is given a {type(leaf).__name__}, which a graph would freeze")
 
 
-def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
-    edits = []
-    for model, name in sites.models():
-        if model in run.seen.get("needs_our_graphs", ()):
-            return []
-        inner = model.inner_name(name)
-        edits += sites.replacing_forward(model, inner, _PASTE, f"use_cuda_graphs({inner})")
-    return edits
+def _key(model: Model, state: Snapshot, given: list[Any], kwargs: Any) -> Any:
+    written = [
+        len(at) if key is WHOLE and isinstance(at, list) else key is WHOLE or type(value_at(at, key))
+        for at, key in state.written or ()
+    ]
+    return *map(_signature, given), *kwargs, *written, *_switches(model.device.type)
+
+
+def _add(model: Model, notes: _Notes, inner: Call, arguments: Any, state: Snapshot, kind: _Kind) -> Capture | None:
+    counts = {each: sum(len(kind.captures) for kind in kinds.values()) for each, kinds in notes.kinds.items()}
+    if notes.allowance < 1 or counts[state] >= _MOST:
+        return None
+    if any(counts.values()) and not recorder.Recorder.has_room(model.device):
+        for other in counts.keys() - {state}:
+            del notes.kinds[other]
+        if counts[state]:
+            return None
+    tensors = batches.tensors(arguments)
+    if any(each.device != model.device for each in tensors):
+        raise StepAside("one of the model's inputs is on the CPU")
+    if rerun.is_sharded(model.inner) or rerun.has_peers(model.inner):
+        raise StepAside("the model's forward pass waits for other ranks")
+    notes.allowance -= 1
+    acting = set(model.tally.acting)
+    model.tally.acting.clear()
+    try:
+        kind.captures.append(Capture(model, inner, arguments, state))
+        kind.inside = set(model.tally.acting)
+    finally:
+        model.tally.acting = acting
+    return kind.captures[-1]
+
+
+def _find(model: Model, inner: Call, args: Any, kwargs: Any, given: list[Any]) -> Capture | None:
+    notes, state = model.notes.get(_AXIS) or model.notes.setdefault(_AXIS, _Notes()), model.state
+    notes.allowance = min(2 * _MOST, notes.allowance + 1 / _CALLS_PER_CAPTURE)
+    if state is None:
+        raise StepAside("what the model reads in Python keeps changing")
+    if state.written is None or torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled():
+        return None
+    key, kinds = _key(model, state, given, kwargs), notes.kinds.setdefault(state, {})
+    if (kind := kinds.get(key)) is None:
+        if len(kinds) < _MOST_KINDS:
+            kinds[key] = _Kind()
+        return None
+    if kind.is_refused:
+        return None
+    try:
+        if any(each.is_differentiated for each in kind.captures):
+            raise StepAside("the script differentiates through the gradients of some calls")
+        capture = next((each for each in kind.captures if each.user() is None), None)
+        capture = capture or _add(model, notes, inner, (args, kwargs), state, kind)
+    except WritesOtherwise:
+        model.forget()
+        return None
+    except Exception:
+        kind.is_refused, kind.captures = True, []
+        raise
+    if capture:
+        model.tally.acting |= kind.inside
+    return capture
+
+
+def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+    given, capture = batches.leaves((args, kwargs)), None
+    try:
+        if module is not model.inner:
+            raise StepAside("DataParallel makes new replicas at each step")
+        capture = _find(model, inner, args, kwargs, given)
+    except Exception as error:
+        model.tally.aside(_AXIS, reason(error))
+    if capture is None:
+        return inner(module, args, kwargs)
+    model.tally.acting.add(_AXIS)
+    return capture.replay((args, kwargs), [leaf for leaf in given if isinstance(leaf, torch.Tensor)])
+
+
+def _with_dropout_apart(model: Model, inner: Call, *call: Any) -> Any:
+    with recurrent.dropout_apart:
+        return inner(*call)
+
+
+def install(training: Training, on: bool, patches: Patches) -> None:
+    if on:
+        # A capture keeps its autograd graph, which compiled code that reuses saved tensors would refuse.
+        patches.after_import("torch._functorch.config")(lambda config: rerun.keep_saved_tensors(config, patches))
+        like = Layer(_AXIS, Order.LAYOUT, _with_dropout_apart)
+        patches.enter_context(training.models.layered(Layer(_AXIS, Order.GRAPHS, _call, like=like)))
+
+
+LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install, lambda training: False)

@@ -5,11 +5,12 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.job import Edit
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
+from scalesweep.trainables.training.training import Training
 
 _POOL = 50  # batches, as in the Hugging Face Trainer's option of this name
 
@@ -38,35 +39,24 @@ class _ByLength:
             yield from random.Random(repr(indices)).sample(dealt, len(dealt))
 
 
-def apply(run: Run, on: bool) -> None:
+def install(training: Training, on: bool, patches: Patches) -> None:
     samplers: list[_ByLength] = []
 
     def regroup(loader: DataLoader[Any]) -> dict[str, Any]:
-        """Only what is first read before the training, since validation may rely on its order."""
-        if loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
+        """Only what is first read before the training, and only with gradients: validation may rely on its order."""
+        if loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset) or not torch.is_grad_enabled():
             return {}
-        if run.steps.first_backward is None:
+        if not training.steps.has_begun and not any(each._dataset is loader.dataset for each in samplers):
             samplers.append(_ByLength(None, loader.dataset))
+            standing(training, "group_by_length", patches)
         for sampler in samplers:
             if sampler._dataset is loader.dataset:
                 sampler._batches = loader.batch_sampler
                 return {"batch_sampler": sampler}
         return {}
 
-    def see() -> None:
-        run.seen["group_by_length"] = isinstance(getattr(run.passes.loader(), "batch_sampler", None), _ByLength)
-
     if on:
-        run.loaders.on_iterate.append(regroup)
-        run.after_step[1].append(see)
+        patches.add(training.loaders.on_iterate, regroup)
 
 
-def observe(run: Run) -> bool | None:
-    """A script's own sampler may group its samples, unseen."""
-    return run.seen.get("group_by_length", False) if run.job.asked("group_by_length") is not None else None
-
-
-def paste(run: Run, sites: Sites, on: bool) -> list[Edit]:
-    return sites.at_loader(
-        f"# Use a batch_sampler that sorts each {_POOL} batches' samples by length, then shuffles them."
-    )
+LEVER = Lever(Stage.DATA, Promise.ALLOWED, install, is_live=False)

@@ -1,129 +1,152 @@
-"""Makes a precision mean what it says: TF32 on or off, or autocast around each model."""
+"""The arithmetic of each model's training calls and of their backward passes: TF32 on or off, or autocast.
+
+Evaluation, export, the loss and the regions that turn autocast off keep the script's own.
+"""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 
-from scalesweep.trainables import batches
-from scalesweep.trainables.attach.models import Model
-from scalesweep.trainables.attach.patching import Function, around
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.scaler import Scaler
-from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.job import Edit, Unsupported
+from scalesweep.trainables.arithmetic import heads
+from scalesweep.trainables.arithmetic.regions import Regions
+from scalesweep.trainables.arithmetic.scaler import Scaler
+from scalesweep.trainables.arithmetic.tf32 import Tf32
+from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage
+from scalesweep.trainables.training import batches, graph, rerun
+from scalesweep.trainables.training.model import Call, Layer, Model, Order
+from scalesweep.trainables.training.tally import StepAside
+from scalesweep.trainables.training.training import Training
 
 AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_TF32_SETTERS = (
-    "_set_cudnn_allow_tf32",
-    "_set_cublas_allow_tf32",
-    "_set_float32_matmul_precision",
-    "_set_fp32_precision_setter",
-)
-_PASTE = """\
-def in_half_precision(forward):
-    from torch.utils._pytree import tree_map_only
-    half = torch.autocast("{device}", {dtype}, cache_enabled=False)(forward)
-    widen = lambda x: x.float() if x.dtype == {dtype} else x
-    return lambda *args, **kwargs: tree_map_only(torch.Tensor, widen, half(*args, **kwargs))"""
-_PASTE_SCALER = """\
-scaler.scale(loss).backward()
-scaler.unscale_(optimizer)  # before any clipping
-scaler.step(optimizer)  # in place of optimizer.step()
-scaler.update()"""
+_AXIS = "precision"
 
 
 def autocast(precision: str | None, device_type: str) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device_type, AUTOCAST[precision]) if precision in AUTOCAST else contextlib.nullcontext()
 
 
-def uses_tf32() -> tuple[bool, bool]:
-    """In convolutions, and in matmuls."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    if convolution := getattr(cudnn, "conv", None):
-        return convolution.fp32_precision == "tf32", matmul.fp32_precision == "tf32"
-    return cudnn.allow_tf32, matmul.allow_tf32  # before torch 2.9
-
-
-def watch(run: Run) -> None:
-    """With a placeholder too, since few scripts' fp32 turns off the TF32 that PyTorch's convolutions use."""
-    precision = run.job.settings["precision"]
-    run.models.on_new.append(lambda model: _require(run, precision, model.device))
-    if precision in ("fp32", "tf32"):
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-        vars(type(torch.backends.cudnn))["allow_tf32"].setter = lambda *_: None
-        for setter in _TF32_SETTERS:
-            setattr(torch._C, setter, lambda *_: None)
-
-
-def _require(run: Run, precision: str | None, device: torch.device) -> None:
+def lacking(precision: str | None, device: torch.device) -> str | None:
     if device.type == "cuda" and precision in ("tf32", "bf16") and torch.cuda.get_device_capability(device) < (8, 0):
-        name = torch.cuda.get_device_name(device)
-        run.abort(Unsupported(f"{name} has no {precision}: that needs compute capability 8.0. Use fp16 or fp32."))
+        return f"{torch.cuda.get_device_name(device)} has no {precision}: that needs compute capability 8.0"
+    return None
 
 
-def apply(run: Run, precision: str) -> None:
-    dtype, device_type = AUTOCAST.get(precision), run.job.device
-    if run.job.command:
-        _overrule_autocast(device_type, dtype)
-    if dtype:
-        run.models.on_last.insert(0, lambda model: _cast(model, dtype))  # outside what is compiled or captured
-    if precision == "fp16":
-        Scaler(run.steps, device_type)
+def switch_tf32(training: Training, on: bool, patches: Patches) -> None:
+    def call(model: Model, inner: Call, *arguments: Any) -> Any:
+        with Tf32(on):
+            output = inner(*arguments)
+        model.tally.acting.add(_AXIS)
+        return output
+
+    def backward(inner: Function, *args: Any, **kwargs: Any) -> None:
+        with Tf32(on) if _AXIS in training.tally.acting else contextlib.nullcontext():
+            inner(*args, **kwargs)
+
+    layer = Layer(_AXIS, Order.PRECISION, call, bits=10 if on else None, backward=functools.partial(Tf32, on))
+    patches.add(training.steps.around_backward, backward)
+    patches.enter_context(training.models.layered(layer))
+
+
+class _Half:
+    def __init__(self, training: Training, dtype: torch.dtype, regions: Regions, patches: Patches) -> None:
+        self._training, self._dtype, self._regions = training, dtype, regions
+        self._heads = heads.Heads(training.device)
+        self._scaler = Scaler(patches) if dtype is torch.float16 else None
+        bits, scale = (10, self._scaler.scale) if self._scaler else (7, None)
+        layer = Layer(_AXIS, Order.PRECISION, self._call, bits, self._learn, lambda: self._heads.swaps, scale)
+        patches.add(training.steps.around_backward, self._backward)
+        patches.callback(training.overflows.clear)
+        patches.enter_context(training.models.layered(layer))
+
+    def _learn(self, model: Model, output: Any) -> None:
+        weights, found = list(model.inner.parameters()), heads.last_weights(output)
+        recurrent = [
+            own for each in model.inner.modules() if isinstance(each, torch.nn.RNNBase) for own in each.parameters()
+        ]
+        if any(weight.is_floating_point() and weight.dtype is not torch.float32 for weight in weights):
+            model.refuse(_AXIS, "the model's weights are not in float32")
+        elif {id(each) for each in weights if each.dim() > 1} <= set(map(id, (*found, *recurrent))):
+            if self._training.guarded:
+                model.refuse(_AXIS, "the model has only output and recurrent layers, which keep their precision")
+            else:
+                model.notes[_AXIS] = []
+        elif list(map(id, found)) != list(map(id, model.notes.get(_AXIS, [None]))):
+            model.notes[_AXIS] = found
+            model.forget()
+
+    def _call(self, model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+        device_type = model.device.type
+        is_scripts = torch.is_autocast_enabled(device_type) and module is model.inner
+        if is_scripts or self._regions.forbidding:
+            if is_scripts and torch.get_autocast_dtype(device_type) is self._dtype:
+                model.tally.acting.add(_AXIS)
+            else:
+                model.tally.aside(_AXIS, "the script sets the precision of some calls itself, with `torch.autocast`")
+            return inner(module, args, kwargs)
+        is_known = _AXIS in model.notes or module is not model.inner
+        if not is_known and any(each.dtype in (*heads.HALVES, torch.float64) for each in module.parameters()):
+            model.refuse(_AXIS, "the model's weights are not in float32")
+            return inner(module, args, kwargs)
+        self._heads.weights, self._regions.is_inside = model.notes.get(_AXIS, []), True
+        try:
+            with rerun.casting(device_type, self._dtype), self._heads.swaps:
+                output = (inner if is_known else model.plain)(module, args, kwargs)
+        finally:
+            self._regions.is_inside = False
+        model.tally.acting.add(_AXIS)
+        if not is_known:
+            self._learn(model, output)
+        if any(each.dtype is self._dtype for each in batches.reachable_tensors(output)):
+            output = batches.map_leaves(heads.widened, output)
+            if self._training.guarded and any(each.dtype is self._dtype for each in batches.reachable_tensors(output)):
+                raise StepAside("the model returns objects that would hold tensors in half precision")
+        return output
+
+    def _backward(self, inner: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        training, scaler = self._training, self._scaler
+        if _AXIS not in training.tally.acting:
+            inner(tensors, *args, **kwargs)
+            return
+        with self._heads.swaps:  # a checkpointed part of the model runs again
+            if not scaler or not scaler.is_needed:
+                inner(tensors, *args, **kwargs)
+            elif any(leaf._backward_hooks for leaf in graph.leaves(batches.tensors(tensors))):
+                inner(tensors, *args, **kwargs)
+                self._refuse_all("the script's hooks on gradients would see them scaled")
+            else:
+                training.overflows.append(scaler.backward(inner, tensors, *args, **kwargs))
+                if scaler.scale() < 1 and training.guarded:
+                    self._refuse_all("the gradients overflowed, even unscaled")
+
+    def _refuse_all(self, why: str) -> None:
+        for model in self._training.models.all:
+            model.refuse(_AXIS, why)
+
+
+def install(training: Training, precision: str, patches: Patches) -> None:
+    if precision == "default":
         return
 
-    @around(torch.amp.GradScaler, "__init__")
-    def without_scaling(original: Function, scaler: Any, *args: Any, **kwargs: Any) -> None:
-        original(scaler, *args, **kwargs)
-        scaler._enabled = False
+    def require(model: Model) -> None:
+        if why := lacking(precision, model.device):
+            model.refuse(_AXIS, why)
+
+    dtype, regions = AUTOCAST.get(precision), Regions()
+    # No audit could tell one half precision from the script's other, so a real training's own stays.
+    regions.watch(patches, training.device, dtype, overrules=not (dtype and training.guarded))
+    if dtype:
+        _Half(training, dtype, regions, patches)
+    else:
+        switch_tf32(training, precision == "tf32", patches)
+    patches.add(training.models.on_new, require)
 
 
-def _overrule_autocast(device_type: str, dtype: torch.dtype | None) -> None:
-    """The script's own regions take the point's precision. Those where it turns autocast off stay so."""
-
-    @around(torch.autocast, "__init__")
-    def construct(original: Function, context: Any, *args: Any, **kwargs: Any) -> None:
-        original(context, *args, **kwargs)
-        if context._enabled and context.device == device_type and context.fast_dtype.itemsize == 2:
-            context._enabled, context.fast_dtype = dtype is not None, dtype or context.fast_dtype
+def observe(training: Training) -> str:
+    """Outside any autocast."""
+    return {(False, False): "fp32", (True, True): "tf32"}.get(rerun.tf32(), "default")
 
 
-def _cast(model: Model, dtype: torch.dtype) -> None:
-    plain, device_type = model.call, model.device.type
-
-    def widen(leaf: Any) -> Any:
-        return leaf.float() if isinstance(leaf, torch.Tensor) and leaf.dtype is dtype else leaf
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_autocast_enabled(device_type):
-            return plain(*args, **kwargs)
-        with torch.autocast(device_type, dtype):
-            output = plain(*args, **kwargs)
-        return batches.map_leaves(widen, output)  # BCELoss and `.numpy()` refuse half precision
-
-    if all(weight.dtype is torch.float32 for weight in model.module.parameters()):
-        model.call, model.autocast = call, dtype
-
-
-def observe(run: Run) -> str:
-    dtypes = run.steps.dtypes | {model.autocast for model in run.models.trained() if model.is_opaque}
-    halves = [name for name, dtype in AUTOCAST.items() if dtype in dtypes]
-    asked = run.job.asked("precision")
-    if asked == "fp16" and "precision" not in run.job.passed and not run.steps.scaled_steps and "fp16" in halves:
-        raise Unsupported("A gradient scaler cannot reach this script's optimizer. Use bf16, or pass {precision}.")
-    if halves:
-        return asked if asked in halves else halves[0]
-    return {(False, False): "fp32", (True, True): "tf32"}.get(uses_tf32(), "default")
-
-
-def paste(run: Run, sites: Sites, precision: str) -> list[Edit]:
-    if precision not in AUTOCAST:
-        switches = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32"
-        return sites.before_training(f"{switches} = {precision == 'tf32'}")
-    edits, helper = [], _PASTE.format(device=run.job.device, dtype=AUTOCAST[precision])
-    for model, name in sites.models():
-        edits += sites.replacing_forward(model, name, helper, f"{name}.forward = in_half_precision({name}.forward)")
-    if precision == "fp16":
-        edits += sites.before_training(f'scaler = torch.amp.GradScaler("{run.job.device}")')
-        edits += sites.at_backward(_PASTE_SCALER)
-    return edits
+LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install, observe)

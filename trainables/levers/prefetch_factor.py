@@ -1,18 +1,8 @@
 """How many batches each worker prepares ahead."""
 
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.job import Edit
-from scalesweep.trainables.levers import of_loader
+import functools
 
+from scalesweep.trainables.data import workers
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage
 
-def apply(run: Run, value: int) -> None:
-    run.loaders.force("prefetch_factor", value)
-
-
-def observe(run: Run) -> int | None:
-    return of_loader(run, "prefetch_factor")
-
-
-def paste(run: Run, sites: Sites, value: int) -> list[Edit]:
-    return sites.in_loader(f"prefetch_factor={value}")
+LEVER = Lever(Stage.DATA, Promise.SAME, functools.partial(workers.install, "prefetch_factor"))

@@ -4,8 +4,10 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from scalesweep.trainables.attach.models import Model
-from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
+from scalesweep.trainables.training.model import Model
+from scalesweep.trainables.training.training import Training
 
 
 class _LocalBatchNorm(_BatchNorm):
@@ -13,21 +15,24 @@ class _LocalBatchNorm(_BatchNorm):
         """Like SyncBatchNorm, it takes any."""
 
 
-def apply(run: Run, on: bool) -> None:
+def install(training: Training, on: bool, patches: Patches) -> None:
     def convert(model: Model) -> None:
         """Changes each layer's class, so that the script's references to it stay true."""
         for layer in model.module.modules():
-            if on and type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
-                layer.__class__, vars(layer)["process_group"] = nn.SyncBatchNorm, None
-            elif not on and type(layer) is nn.SyncBatchNorm:
-                layer.__class__ = _LocalBatchNorm  # type: ignore[assignment]
+            if type(layer) in ((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) if on else (nn.SyncBatchNorm,)):
+                patches.callback(setattr, layer, "__class__", type(layer))
+                layer.__class__ = nn.SyncBatchNorm if on else _LocalBatchNorm
+                vars(layer).setdefault("process_group", None)
 
-    if run.job.settings["gpus"] > 1:
-        run.models.on_new.append(convert)
+    for model in training.models.all:
+        convert(model)
+    patches.add(training.models.on_new, convert)
+    standing(training, "sync_batchnorm", patches)
 
 
-def observe(run: Run) -> bool | None:
-    norms = [each for model in run.models.trained() for each in model.module.modules() if isinstance(each, _BatchNorm)]
-    if not norms or run.job.settings["gpus"] == 1:
-        return None
-    return all(isinstance(norm, nn.SyncBatchNorm) for norm in norms)
+def observe(training: Training) -> bool | None:
+    norms = [each for model in training.models.all for each in model.module.modules() if isinstance(each, _BatchNorm)]
+    return all(isinstance(norm, nn.SyncBatchNorm) for norm in norms) if norms else None
+
+
+LEVER = Lever(Stage.MODEL, Promise.ALLOWED, install, observe)

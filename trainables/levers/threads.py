@@ -1,48 +1,32 @@
-"""torch's threads. The rank starts with the count in its environment; the training may not change it."""
+"""torch's threads, which the training's own calls can no longer change."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from scalesweep.trainables import limits
-from scalesweep.trainables.attach.patching import Function, around
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.job import Edit
+from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage, pin, standing
+from scalesweep.trainables.training.training import Training
 
 
-def apply(run: Run, count: int) -> None:
+def _set(count: int) -> None:
     if torch.get_num_threads() != count:  # only then, since the call makes a pool that slows each worker's start
-        torch.set_num_threads(count)
+        torch._C.set_num_threads(count)
 
-    @around(torch, "set_num_threads")
+
+def install(training: Training, count: int, patches: Patches) -> None:
+    note = pin(patches, _set, observe(training), count)
+
+    @patches.around(torch, "set_num_threads")
     def set_threads(original: Function, asked: int) -> None:
-        if sys._getframe(2).f_globals["__name__"].startswith(("torch.", "scalesweep.")):  # as a loader's worker does
-            original(asked)
+        is_library = sys._getframe(2).f_globals["__name__"].startswith(("torch.", "scalesweep."))
+        (torch._C.set_num_threads if is_library else note)(asked)  # a loader's worker sets its own
+
+    standing(training, "threads", patches)
 
 
-def observe(run: Run) -> int:
+def observe(training: Training) -> int:
     return torch.get_num_threads()
 
 
-def _own_cores() -> int:
-    return max(1, limits.cores() // limits.local_ranks())
-
-
-def suspect(run: Run, figures: dict[str, Any]) -> bool:
-    return observe(run) > _own_cores()
-
-
-@contextlib.contextmanager
-def relieved(run: Run) -> Iterator[None]:
-    before = observe(run)
-    torch._C.set_num_threads(_own_cores())
-    yield
-    torch._C.set_num_threads(before)
-
-
-def paste(run: Run, sites: Sites, count: int) -> list[Edit]:
-    return sites.before_training(f"torch.set_num_threads({count})")
+LEVER = Lever(Stage.PROCESS, Promise.ROUNDING, install, observe)

@@ -1,18 +1,8 @@
-"""The training loader's worker processes."""
+"""A loader's worker processes."""
 
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.sites import Sites
-from scalesweep.trainables.job import Edit
-from scalesweep.trainables.levers import of_loader
+import functools
 
+from scalesweep.trainables.data import workers
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage
 
-def apply(run: Run, value: int) -> None:
-    run.loaders.force("workers", value)
-
-
-def observe(run: Run) -> int | None:
-    return of_loader(run, "workers")
-
-
-def paste(run: Run, sites: Sites, value: int) -> list[Edit]:
-    return sites.in_loader(f"num_workers={value}")
+LEVER = Lever(Stage.DATA, Promise.SAME, functools.partial(workers.install, "workers"))

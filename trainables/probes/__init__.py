@@ -3,23 +3,20 @@
 The training cannot be asked to step. So an experiment is a generator, and each `yield` waits for one step to pass.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from scalesweep.trainables.attach import reporting
 from scalesweep.trainables.job import LOOK, Report
+from scalesweep.trainables.live import reporting
+from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes import buckets, costs, isolation, kernels, lines
+from scalesweep.trainables.probes.collector import Collector
 from scalesweep.trainables.probes.replay import Replay, Stopwatch
 
-if TYPE_CHECKING:
-    from scalesweep.trainables.attach.run import Run
 
-
-def diagnose(run: Run, report: Report) -> Iterator[None]:
+def diagnose(run: Run, report: Report, collector: Collector | None) -> Iterator[None]:
     """Sends each finding at once, since a script may end, or refuse a replayed batch, at any step."""
-    for finding in _findings(run, report):
+    for finding in _findings(run, report, collector):
         if finding is None:
             yield
         else:
@@ -27,10 +24,10 @@ def diagnose(run: Run, report: Report) -> Iterator[None]:
             run.send(report)
     report.final = True
     run.send(report)
-    reporting.linger()
+    reporting.await_kill()
 
 
-def _findings(run: Run, report: Report) -> Iterator[dict[str, Any] | None]:
+def _findings(run: Run, report: Report, collector: Collector | None) -> Iterator[dict[str, Any] | None]:
     device, figures, look = run.clock.device, report.figures, run.job.kind == LOOK
     stopwatch, replay = Stopwatch(run, figures["step_ms"] / 1000), None
     for optimizer in run.steps.stepped:  # the same few batches, or no exchange, must not lead the weights astray
@@ -38,12 +35,12 @@ def _findings(run: Run, report: Report) -> Iterator[dict[str, Any] | None]:
             if group.get("lr") is not None:
                 group["lr"] = group["lr"] * 0
 
-    if run.job.profile:
-        report.profile = yield from lines.profile(run, report)
+    if collector:
+        report.profile = yield from lines.profile(run, report, collector)
         report.flags += run.flags
         yield {}
     if not run.ledger.by_inputs:
-        run.loaders.replay = replay = Replay()
+        run.taps.replay = replay = Replay()
         yield None  # in which it takes its batches
         yield {"replay_host_ms": (yield from stopwatch.time_ms(replay.count()))}
     if not look and device.type == "cuda":
@@ -58,7 +55,7 @@ def _findings(run: Run, report: Report) -> Iterator[dict[str, Any] | None]:
         return
     yield from _without_exchange(run, stopwatch, replay, figures)
     report.diagnosed = True
-    if replay and replay.loader is not None and not replay.is_resident:
+    if replay and replay.loader is not None and not replay.is_held:
         yield costs.loading(run, replay.loader)
     if device.type == "cuda":
         yield {"matmul_tflop_per_s": costs.matmul_rate(run, figures["precision"])}

@@ -3,28 +3,24 @@
 It shows which lines build the autograd graph, and whose each kernel is. The step itself is slower than a real one.
 """
 
-from __future__ import annotations
-
 import bisect
 import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Generator
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import _get_sequence_nr as _nodes_made
 from torch.autograd.profiler import profile
 
-from scalesweep.trainables.attach import origins
+from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes.kernels import is_compute, is_on_card
 from scalesweep.trainables.probes.stacks import part_of
+from scalesweep.trainables.training import origins
 from scalesweep.vocabulary.parts import EXPECTED, Part
-
-if TYPE_CHECKING:
-    from scalesweep.trainables.attach.run import Run
 
 Line = tuple[str, int]
 _MARK, _BACKWARD = "scalesweep.mark", "autograd::engine::evaluate_function: "
@@ -64,7 +60,7 @@ class Anatomy:
             return
         clock.wait(clock.mark())
         with profile(use_device="cuda" if clock.device.type == "cuda" else None, use_kineto=True) as profiled:
-            if sys.gettrace() is None and not run.steps.is_compiled:  # the compiler would trace the tracer
+            if sys.gettrace() is None and not run.counting.is_compiled:  # the compiler would trace the tracer
                 self._trace()
             yield
             if self._marks:

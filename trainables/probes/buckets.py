@@ -1,18 +1,15 @@
 """What DDP would exchange, and when: the gradients in its buckets, in the order in which they become ready."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.timing.clock import Mark
-
-if TYPE_CHECKING:
-    from scalesweep.trainables.attach.run import Run
 
 _FIRST_BYTES, _BYTES = 2**20, 25 * 2**20  # DDP's defaults
 
@@ -20,16 +17,16 @@ _FIRST_BYTES, _BYTES = 2**20, 25 * 2**20  # DDP's defaults
 def synced_norms(run: Run) -> int:
     """The layers that would exchange their statistics on several GPUs."""
     kind = _BatchNorm if run.job.settings["sync_batchnorm"] else torch.nn.SyncBatchNorm
-    return sum(isinstance(each, kind) for model in run.models.trained() for each in model.module.modules())
+    return sum(isinstance(each, kind) for model in run.trained() for each in model.module.modules())
 
 
 def measure(run: Run) -> Generator[None, None, str | None]:
     """As JSON: each bucket's MiB, and how many milliseconds before the end of its backward pass it is ready."""
-    clock, backward = run.clock, run.steps.backward
+    clock = run.clock
     ready: dict[torch.Tensor, Mark] = {}
     passes: dict[torch.Tensor, tuple[Mark, Mark]] = {}  # with accumulation, only the last one exchanges
 
-    def timed(*args: Any, **kwargs: Any) -> None:
+    def timed(backward: Function, *args: Any, **kwargs: Any) -> None:
         backward(*args, **kwargs)
         end = clock.mark()
         passes.update({weight: (mark, end) for weight, mark in ready.items()})
@@ -37,9 +34,9 @@ def measure(run: Run) -> Generator[None, None, str | None]:
 
     weights = [weight for weight in run.weights() if weight.is_leaf and weight.requires_grad]
     hooks = [each.register_post_accumulate_grad_hook(lambda own: ready.update({own: clock.mark()})) for each in weights]
-    run.steps.backward = timed
-    yield
-    run.steps.backward = backward
+    with Patches() as patches:
+        patches.add(run.steps.around_backward, timed)
+        yield
     for hook in hooks:
         hook.remove()
     clock.wait(clock.mark())

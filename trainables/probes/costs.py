@@ -1,21 +1,18 @@
 """What a step's samples cost to load, how much arithmetic it is, and how much the card could do."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import random
 import time
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from scalesweep.trainables.attach.loaders import length_of
-
-if TYPE_CHECKING:
-    from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.levers.precision import AUTOCAST
+from scalesweep.trainables.live.run import Run
+from scalesweep.trainables.live.taps import length_of
 
 _LOAD_SECONDS = 0.1
 
@@ -57,11 +54,8 @@ def loading(run: Run, loader: DataLoader[Any]) -> dict[str, float | None]:
 
 def matmul_rate(run: Run, precision: str) -> float:
     """TFLOP/s in the fastest arithmetic that the point allows."""
-    from scalesweep.trainables.levers.precision import AUTOCAST, uses_tf32
-
     clock, size, count = run.clock, 4096, 10
-    if uses_tf32() == (True, False):
-        torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
     left, right = torch.randn(2, size, size, device=clock.device, dtype=AUTOCAST.get(precision, torch.float32))
     left @ right
     begin = clock.mark()

@@ -1,23 +1,19 @@
 """Ends every exchange between the GPUs, so that each steps at its own pace."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from scalesweep.trainables import batches
+from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes.replay import Replay
-
-if TYPE_CHECKING:
-    from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.training import batches
 
 
 def isolate(run: Run, replay: Replay | None) -> bool:
     """Returns whether it could."""
-    modules = [module for model in run.models.trained() for module in model.module.modules()]
+    modules = [module for model in run.trained() for module in model.module.modules()]
     strategy = run.peers.strategy(run.weights())
     if strategy == "dp":
         return _use_one_card(run, modules, replay)

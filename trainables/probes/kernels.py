@@ -1,19 +1,15 @@
 """How long the device really computes in a step."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.autograd.profiler import profile  # torch.profiler's would take a second to import the compiler
 
-from scalesweep.trainables.attach.patching import Function
+from scalesweep.trainables.hooks.patcher import Function
+from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes.replay import Stopwatch
-
-if TYPE_CHECKING:
-    from scalesweep.trainables.attach.run import Run
 
 
 def on_card(run: Run, step_s: float, most: int) -> Generator[None, None, float | None]:
@@ -74,7 +70,7 @@ def on_cpu(run: Run, stopwatch: Stopwatch) -> Generator[None, None, float | None
 
         return call
 
-    run.steps.backward = timed(run.steps.backward)
+    run.steps.around_backward.append(lambda backward, *args, **kwargs: timed(backward)(*args, **kwargs))
     for model in run.models.all:
         model.call = timed(model.call)
     for optimizer in run.steps.stepped:
@@ -83,4 +79,4 @@ def on_cpu(run: Run, stopwatch: Stopwatch) -> Generator[None, None, float | None
     yield
     spent = 0
     yield from _pass(steps)
-    return 1000 * spent / steps if run.models.trained() else None
+    return 1000 * spent / steps if run.trained() else None

@@ -1,31 +1,28 @@
 """Which of the user's lines a step's time goes to. It samples some steps, dissects one, and tries suspect levers."""
 
-from __future__ import annotations
-
 import contextlib
 import linecache
 import os
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from scalesweep.trainables import batches, levers
-from scalesweep.trainables.attach import origins
-from scalesweep.trainables.attach.origins import Site
-from scalesweep.trainables.attach.patching import Function
+from scalesweep.trainables import levers, limits
+from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.job import Report
-from scalesweep.trainables.probes import padding, stacks, threads
+from scalesweep.trainables.live.run import Run
+from scalesweep.trainables.probes import choices, padding, stacks, threads
 from scalesweep.trainables.probes.anatomy import Anatomy
+from scalesweep.trainables.probes.collector import Collector
 from scalesweep.trainables.probes.replay import Stopwatch
 from scalesweep.trainables.probes.sampler import Sampler, Samples, Stack, admit
 from scalesweep.trainables.probes.validating import Validating
+from scalesweep.trainables.training import batches, origins
+from scalesweep.trainables.training.origins import Site
 from scalesweep.vocabulary.parts import Part
-
-if TYPE_CHECKING:
-    from scalesweep.trainables.attach.run import Run
 
 _SAMPLE_SECONDS, _SLOW_STEP_SECONDS = 0.8, 0.6
 _MOST_WORKERS, _MOST_SPANS, _CONTEXT = 3, 5000, 2
@@ -37,21 +34,19 @@ def prepare() -> None:
     os.register_at_fork(after_in_child=lambda: admit(os.getppid()))
 
 
-def profile(run: Run, report: Report) -> Generator[None, None, dict[str, Any]]:
+def profile(run: Run, report: Report, collector: Collector) -> Generator[None, None, dict[str, Any]]:
     """Returns what `analysis/diagnosis/lines.py` reads, and adds to the figures."""
-    from scalesweep.trainables.levers import gc_freeze  # levers import the run, which imports this
-
     figures = report.figures
     began, pauses_ms = time.monotonic(), sum(figures.get(name) or 0 for name in ("validation_ms", "checkpoint_ms"))
     step_s, pauses_s = run.peers.agree([figures["step_ms"] / 1000, pauses_ms / 1000])
     sample, anatomy = _Sample(run), Anatomy(run)
     yield from sample.take(step_s, pauses_s)
-    figures |= sample.figures() | {"collection_share": gc_freeze.collection_share(run, report.window[0])}
+    figures |= sample.figures() | {"collection_share": collector.share(report.window[0])}
     if step_s < _SLOW_STEP_SECONDS or run.clock.device.type == "cuda":
         yield from anatomy.take()
         yield  # a profiler that began at once would find this one's last event still open
     gains = yield from _try_levers(run, figures)
-    loader = origins.of_loader(run)
+    loader = choices.of_loader(run)
     sites = {"batched_fetch": loader, "loader": loader} | run.origins
     sites["padding"] = (figures["padding_share"] and padding.site(run.passes.loader())) or loader
     rows = [*sample.rows(anatomy, loader), *_kernel_rows(anatomy)]
@@ -94,16 +89,31 @@ def _try_levers(run: Run, figures: dict[str, Any]) -> Generator[None, None, dict
     gains, step_ms = {}, figures["step_ms"] - figures["restart_ms"]
     if figures.get("workers") and figures["wait_ms"] - figures["restart_ms"] > 0.25 * step_ms:
         return {}  # a few steps would live on batches that were fetched ahead
-    for axis, is_suspect, relieved in levers.suspects(run, figures):
+    for axis, (is_suspect, cure) in _suspects(run, figures).items():
         if run.peers.agree([is_suspect])[0]:
             stopwatch, before = Stopwatch(run, step_ms / 1000), step_ms
             # The host may have sped up since the window. The collector's pauses are too rare to time again.
             if axis != "gc_freeze" and run.peers.agree([step_ms < 100])[0]:
                 before = min(before, (yield from stopwatch.time_ms(1)))
-            with relieved(run):
+            with levers.installed(run.training, {axis: cure}):
                 after = yield from stopwatch.time_ms(1)
             gains[axis] = (before + figures["restart_ms"]) / (after + figures["restart_ms"])
     return gains
+
+
+def _suspects(run: Run, figures: dict[str, Any]) -> dict[str, tuple[bool, Any]]:
+    """By axis: whether it may be costing time, and the value that would lift that cost."""
+    cores, on_card = max(1, limits.cores() // limits.local_ranks()), run.job.device == "cuda"
+    waits = figures.get("workers") == 0 and figures["wait_ms"] > 0.1 * figures["step_ms"]
+    return {
+        # cuDNN tries all its algorithms again on each new shape.
+        "cudnn_benchmark": (on_card and figures["cudnn_benchmark"] and (figures["input_shapes"] or 0) > 1, False),
+        "threads": (figures["threads"] > cores, cores),
+        "batched_fetch": (figures.get("batched_fetch") is False and waits, True),
+        "gc_freeze": (figures["collection_share"] > 0.1, True),
+        "detect_anomaly": (bool(figures.get("detect_anomaly")), False),
+        "deterministic": (figures["deterministic"] if on_card else torch.are_deterministic_algorithms_enabled(), False),
+    }
 
 
 def _wait_for_card(run: Run) -> None:
@@ -178,8 +188,7 @@ class _Sample:
 
     @contextlib.contextmanager
     def _wrapped(self) -> Iterator[None]:
-        run, trained = self._run, self._run.models.trained()
-        calls, backward = {model: model.call for model in run.models.all}, run.steps.backward
+        run, trained = self._run, self._run.trained()
 
         def drained(plain: Function, is_the_model: bool) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
@@ -197,20 +206,12 @@ class _Sample:
 
             return call
 
-        for model, plain in calls.items():
-            model.call = drained(plain, [model] == trained)
-        run.steps.backward = drained(backward, False)
-        on_step = run.steps.on_step
-
-        def after_optimizer(skipped: bool) -> None:
-            _wait_for_card(run)
-            on_step(skipped)
-
-        run.steps.on_step = after_optimizer
-        yield
-        run.steps.backward, run.steps.on_step = backward, on_step
-        for model, plain in calls.items():
-            model.call = plain
+        with Patches() as patches:
+            for model in run.models.all:
+                patches.set(model, "call", drained(model.call, [model] == trained))
+            patches.add(run.steps.around_backward, lambda inner, *a, **k: drained(inner, False)(*a, **k))
+            patches.add(run.steps.on_update, lambda optimizer: _wait_for_card(run))
+            yield
 
     def _note_shape(self) -> None:
         if self._inputs:  # an epoch's last batch may have fewer rows

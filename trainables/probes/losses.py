@@ -4,40 +4,35 @@ Each batch and each step gets a seed of its own. So a lever that draws random nu
 process, still trains on the same samples with the same augmentation.
 """
 
-from __future__ import annotations
-
 import itertools
-import json
 import random
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 
-from scalesweep.trainables import batches, chance, levers
-from scalesweep.trainables.attach import reporting
-from scalesweep.trainables.attach.loaders import Tap
-from scalesweep.trainables.attach.passes import Pass
-from scalesweep.trainables.attach.patching import Function, after_import, around
-from scalesweep.trainables.attach.sites import Sites
+from scalesweep.trainables.hooks.patcher import Function, after_import, around, assign
 from scalesweep.trainables.job import Report
-
-if TYPE_CHECKING:
-    from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.live import reporting
+from scalesweep.trainables.live.observed import Observed
+from scalesweep.trainables.live.passes import Pass
+from scalesweep.trainables.live.run import Run
+from scalesweep.trainables.live.taps import Tap
+from scalesweep.trainables.training import batches, chance
+from scalesweep.trainables.training.loaders import Internal
 
 _SHARED = "workers_share_seed"
 
 
-def verify(run: Run) -> None:
+def verify(run: Run, observed: Observed) -> None:
     _shift_seeds(run.job.seed)
     _seed_batches(run)
-    run.experiment = _Notes(run).take()
+    run.experiment = _Notes(run).take(observed)
 
 
 def _shift_seeds(by: int) -> None:
@@ -63,7 +58,7 @@ def _shift_seeds(by: int) -> None:
 
 
 def _seed_batches(run: Run) -> None:
-    seed, epochs, plain = run.job.seed, itertools.count(), vars(DataLoader)["_index_sampler"].fget
+    seed, plain = run.job.seed, vars(DataLoader)["_index_sampler"].fget
 
     class Seeded:
         def __init__(self, loader: DataLoader[Any]) -> None:
@@ -73,7 +68,7 @@ def _seed_batches(run: Run) -> None:
             return len(self._sampler)
 
         def __iter__(self) -> Iterator[Any]:
-            epoch, source = next(epochs), None
+            epoch, source = run.taps.opened, None
             for number in itertools.count():
                 with chance.kept():
                     start = chance.seed(seed, epoch, number)
@@ -85,11 +80,9 @@ def _seed_batches(run: Run) -> None:
                 yield indices
 
     def sampler(loader: DataLoader[Any]) -> Any:
-        return Seeded(loader) if run.loaders.is_watching else plain(loader)
+        return plain(loader) if isinstance(loader, Internal) else Seeded(loader)
 
     def fetch(original: Function, fetcher: Any, indices: Any) -> Any:
-        if not run.loaders.is_watching:
-            return original(fetcher, indices)
         worker, count = get_worker_info(), vars(fetcher).get("count", 0)
         fetcher.count = count + 1
         place = count * worker.num_workers + worker.id if worker else count
@@ -103,19 +96,19 @@ def _seed_batches(run: Run) -> None:
                     Path(run.brief.mailbox, f"stream-{run.brief.rank}.{name}.{state}-{worker.id}").touch()
         return batch
 
-    DataLoader._index_sampler = property(sampler)  # type: ignore[assignment, method-assign]
+    assign(DataLoader, "_index_sampler", property(sampler))
     for fetcher in (_MapDatasetFetcher, _IterableDatasetFetcher):
         around(fetcher, "fetch")(fetch)
 
 
 class _Notes:
     def __init__(self, run: Run) -> None:
-        self._run, self._sites = run, Sites(run)
+        self._run = run
         self._losses: list[torch.Tensor] = []  # of the step in progress
         self._batches: defaultdict[Pass, list[list[int]]] = defaultdict(list)  # a checksum of each sample
         self._scaled: tuple[Any, Any] = None, None
         self._dataset: str | None = None  # the training's class of it
-        self._backward, run.steps.backward = run.steps.backward, self._note_loss
+        run.steps.around_backward.append(self._note_loss)
 
         @around(torch.amp.GradScaler, "scale")
         def scale(original: Function, scaler: Any, loss: Any) -> Any:
@@ -128,12 +121,12 @@ class _Notes:
             self._batches[tap.record].append(batches.checksums(batch, size))
             return batch, size
 
-    def _note_loss(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def _note_loss(self, backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:
         for root in batches.tensors(tensors):
             self._losses.append((self._scaled[1] if root is self._scaled[0] else root).detach().float().mean())
-        self._backward(tensors, *args, **kwargs)
+        backward(tensors, *args, **kwargs)
 
-    def take(self) -> Iterator[None]:
+    def take(self, observed: Observed) -> Iterator[None]:
         run, curve = self._run, []
         del self._losses[: -run.steps.last_backwards]  # where no optimizer is seen, the first steps are not either
         if (loader := run.passes.loader()) is not None:
@@ -147,12 +140,12 @@ class _Notes:
             if run.clock.device.type == "cuda":
                 torch.cuda.manual_seed(number)
             yield
-        figures = reporting.describe(run.clock.device) | levers.observe(run) | self._samples()
-        figures["edits"] = json.dumps([(axis, asdict(edit)) for axis, edit in levers.paste(run, self._sites)])
+        figures = reporting.describe(run.clock.device) | observed.settings() | self._samples()
+        figures |= {"audits": len(run.training.audited), "step_error": max(run.training.audited, default=None)}
         streams = [each.name.rpartition("-")[0] for each in Path(run.brief.mailbox).glob("stream-*")]
         flags = [*run.flags, _SHARED] if len(set(streams)) < len(streams) else run.flags
         run.send(Report(run.rank, figures=figures, flags=flags, losses=curve, gpus=run.ledger.cards))
-        reporting.linger()
+        reporting.await_kill()
 
     def _samples(self) -> dict[str, Any]:
         epochs = [[row for batch in each for row in batch] for source, each in self._batches.items() if source.training]

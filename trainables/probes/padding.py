@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from scalesweep.trainables import batches
-from scalesweep.trainables.attach.origins import Site, owner
+from scalesweep.trainables.training import batches
+from scalesweep.trainables.training.origins import Site, owner
 
 _PADS = re.compile(r"^[^#]*(\bpad(_sequence)?\(|\bpadding\s*=|\[\w*pad\w*\]\s*\*|\[0\]\s*\*)", re.I)
 

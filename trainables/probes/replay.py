@@ -1,23 +1,20 @@
 """Steps on batches that are already loaded: the pace of a job that never waits for data."""
 
-from __future__ import annotations
-
 import copy
 import math
 import time
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from scalesweep.trainables import batches
-from scalesweep.trainables.attach import reporting
-from scalesweep.trainables.attach.loaders import Tap
+from scalesweep.trainables.data.deferred import Deferred
 from scalesweep.trainables.job import Report
-
-if TYPE_CHECKING:
-    from scalesweep.trainables.attach.run import Run
+from scalesweep.trainables.live import reporting
+from scalesweep.trainables.live.run import Run
+from scalesweep.trainables.live.taps import Tap
+from scalesweep.trainables.training import batches
 
 SECONDS = 0.25
 _BYTES = 2**28
@@ -32,13 +29,13 @@ class Replay:
 
     def __init__(self) -> None:
         self.loader: DataLoader[Any] | None = None  # the first
-        self.is_resident = False
+        self.is_held = self.is_resident = False  # its whole dataset is in memory; on the card
         self.held: dict[Any, Held] = {}
 
     def __call__(self, tap: Tap) -> tuple[Any, int]:
         if (held := self.held.get(tap.record.identity)) is None:
             if self.loader is None:
-                self.loader, self.is_resident = tap.loader, tap.record.settings["data"] == "device"
+                self.loader, self.is_held, self.is_resident = tap.loader, tap.is_held(), tap.is_held(("device",))
             held = self.held[tap.record.identity] = self._take(tap)
         held.append(held.pop(0))
         return batches.map_leaves(_alias, held[-1][0]), held[-1][1]
@@ -50,6 +47,7 @@ class Replay:
         while len(held) < 8 and (len(held) + 1) * size < _BYTES and time.monotonic() < deadline:
             held.append(tap.fetch_any())
         tap.close()
+        held = [(batches.map_leaves(_placed, batch), size) for batch, size in held]
         usual = tap.loader.batch_size
         return [each for each in held if each[1] == usual] or held  # not an epoch's short last batch
 
@@ -65,6 +63,10 @@ class Replay:
         there = all(tensor.device == device for tensor in batches.tensors(list(self.held.values())))
         self.change(lambda batch: batches.to_device(batch, device))
         return not (there and self.is_resident)
+
+
+def _placed(leaf: Any) -> Any:
+    return leaf.cuda() if isinstance(leaf, Deferred) else leaf
 
 
 def _alias(leaf: Any) -> Any:
@@ -102,16 +104,14 @@ class Stopwatch:
 class _Rehearsal(Replay):
     """Its batches come from workers of its own, since a dataset may open files that a later fork must not share."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._run = run
         self.source: Any = None
 
     def _take(self, tap: Tap) -> Held:
         small = copy.copy(tap.loader)
         vars(small).update(num_workers=min(small.num_workers, _REHEARSAL_WORKERS), prefetch_factor=1)
-        with self._run.loaders.unwatched():
-            self.source = iter(small)
+        self.source = small._get_iterator()
         taken = zip(range(max(2, small.num_workers)), self.source, strict=False)
         if not (held := [(batch, small.batch_size or 1) for _, batch in taken]):
             raise StopIteration
@@ -120,7 +120,7 @@ class _Rehearsal(Replay):
 
 def rehearse(run: Run) -> None:
     """Has a look warm up and replay before its own loader starts, and end there if it cannot win."""
-    run.loaders.replay = replay = _Rehearsal(run)
+    run.taps.replay = replay = _Rehearsal()
     run.experiment = _rehearsal(run, replay)
 
 
@@ -136,8 +136,8 @@ def _rehearsal(run: Run, replay: _Rehearsal) -> Iterator[None]:
                 found["replay_device_ms"] = yield from stopwatch.time_ms(replay.count())
         if not run.peers.agree([1000 * job.settings["global_batch"] / found["replay_host_ms"] >= job.prune_below])[0]:
             run.send(Report(run.rank, "pruned", _TOO_SLOW, figures=found | reporting.describe(run.clock.device)))
-            reporting.linger()
-    run.loaders.replay = None
+            reporting.await_kill()
+    run.taps.replay = None
 
 
 def _are_alike(held: list[Any]) -> bool:

@@ -4,8 +4,8 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from scalesweep.trainables.attach.origins import OURS, STANDARD, owner
 from scalesweep.trainables.probes.sampler import Frame, Stack
+from scalesweep.trainables.training.origins import OURS, STANDARD, owner
 from scalesweep.vocabulary.parts import Part
 
 _FILES = {

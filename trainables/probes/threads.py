@@ -5,8 +5,8 @@ import threading
 import traceback
 from collections import defaultdict
 
-from scalesweep.trainables.attach.origins import OURS, STANDARD, owner
 from scalesweep.trainables.probes.sampler import Samples, Stack
+from scalesweep.trainables.training.origins import OURS, STANDARD, owner
 
 _BLAMELESS = (OURS, STANDARD, "torch")
 

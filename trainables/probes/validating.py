@@ -7,9 +7,10 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from scalesweep.trainables.attach.origins import OURS, owner, syntax
-from scalesweep.trainables.attach.passes import Pass, Passes
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.live.passes import Pass, Passes
 from scalesweep.trainables.probes.sampler import Frame, Stack
+from scalesweep.trainables.training.origins import OURS, owner, syntax
 
 _CALLS = 8  # of the training's passes, whose stacks are noted
 
@@ -39,9 +40,9 @@ class Validating:
             plain(what)
             turns.append((passes.stretches[-1], _here()))
 
-        vars(passes)["note"] = note
-        yield
-        del vars(passes)["note"]
+        with Patches() as patches:
+            patches.set(passes, "note", note)
+            yield
         began = {id(pause.begin) for pause in passes.pauses if pause.kind == "validation"}
         fetches = {stack for turn, stack in turns if isinstance(turn.what, Pass) and turn.what.training}
         stacks = {stack for turn, stack in turns if id(turn.mark) in began}

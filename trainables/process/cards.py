@@ -71,7 +71,7 @@ class _Sample:
 
 
 def is_occupied(used_gib: float, utilization: float) -> bool:
-    """A desktop holds a little memory, and the utilization of the trial before lingers for a second."""
+    """A desktop holds a little memory, and the utilization of the trial before await_kills for a second."""
     return used_gib > 2 or (used_gib > 0.25 and utilization > 10)
 
 

@@ -2,15 +2,17 @@
 
 import os
 import re
+import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from scalesweep.trainables.attach import trackers
+from scalesweep.trainables.hooks import trackers
 from scalesweep.trainables.job import APPLY, RANKED, TERMINAL, Brief, Invalid, Job
 
-_SITE = Path(trackers.__file__).with_name("site")
+_SITE = Path(__file__).with_name("site")
 _NEEDS = {  # what a script says when it lacks something
     TERMINAL: r"Inappropriate ioctl|[Nn]ot a (tty|terminal)|/dev/tty|TERM environment variable",
     RANKED: r"RANK|WORLD_SIZE|MASTER_(ADDR|PORT)|process group has not been initialized",
@@ -33,10 +35,31 @@ def _python() -> Path:
     return Path(sys.executable)
 
 
+def _survive_launchers(folder: Path) -> None:
+    """Many a shell script begins with `export PYTHONPATH=$PWD`. Both of these put our entry back before Python starts.
+
+    Bash does so before each command. For other shells, and `PYTHONPATH=. python`, the usual programs have stand-ins.
+    """
+    site = shlex.quote(str(_SITE))
+    mend = f"case :${{PYTHONPATH-}}: in *:{site}:*) ;; *) export PYTHONPATH={site}${{PYTHONPATH:+:$PYTHONPATH}};; esac"
+    folder.mkdir()
+    # Each runs the next program of its name on the PATH.
+    find = 'IFS=:; for place in $PATH; do [ -e "$place/.scalesweep" ] || [ ! -x "$place/${0##*/}" ] || break; done'
+    (folder / ".scalesweep").touch()
+    for name in filter(shutil.which, ("python", "python3", "torchrun", "accelerate", "deepspeed")):
+        (folder / name).write_text(f'#!/bin/sh\n{mend}\n{find}\nexec "$place/${{0##*/}}" "$@"\n')
+        (folder / name).chmod(0o755)
+    theirs = f". {shlex.quote(os.environ['BASH_ENV'])}\n" if os.environ.get("BASH_ENV") else ""
+    (folder / "bash.env").write_text(f"{theirs}set -T; trap {shlex.quote(mend)} DEBUG\n")
+    os.environ.update(BASH_ENV=str(folder / "bash.env"), PATH=os.pathsep.join([str(folder), os.environ["PATH"]]))
+
+
 def execute(brief: Brief) -> NoReturn:
     python = _python()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")]))
     os.environ["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
+    if not Path(brief.job.command[0]).name.startswith("python"):
+        _survive_launchers(Path(brief.mailbox, f"launchers-{brief.rank}"))
     if brief.job.kind != APPLY:
         os.environ.pop("PYTHONUNBUFFERED", None)  # a progress bar would make a system call of each character
     if not brief.job.side_effects:
@@ -46,7 +69,7 @@ def execute(brief: Brief) -> NoReturn:
         signal.signal(ignored, signal.SIG_DFL)
     program, *arguments = brief.job.command
     if program.endswith(".ipynb"):
-        program, arguments = "python", ["-m", "scalesweep.trainables.attach.notebook", program, *arguments]
+        program, arguments = "python", ["-m", "scalesweep.trainables.process.notebook", program, *arguments]
     program = str(python) if program in ("python", "python3") else program
     try:
         os.execvp(program, [program, *arguments])

@@ -1,11 +1,11 @@
-"""On a host without overlays: undoes a trial's changes, from the copies that `attach/backups.py` made."""
+"""On a host without overlays: undoes a trial's changes, from the copies that `hooks/backups.py` made."""
 
 import contextlib
 import os
 import shutil
 from pathlib import Path
 
-from scalesweep.trainables.attach.backups import COPY, NAME
+from scalesweep.trainables.hooks.backups import COPY, NAME
 from scalesweep.trainables.process.traces import Traces
 
 

@@ -1,7 +1,6 @@
 """Starts one node's ranks of a trial, each a fresh fork of the warm parent."""
 
 import contextlib
-import ctypes
 import faulthandler
 import multiprocessing.util
 import os
@@ -12,17 +11,12 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
-from scalesweep.trainables.attach import reporting
 from scalesweep.trainables.job import SPAWNS, TERMINAL, WRAPPED, Brief, Seat
+from scalesweep.trainables.live import reporting
 from scalesweep.trainables.process import command, host, rank
+from scalesweep.trainables.process.foreground import PR_SET_PDEATHSIG, prctl
 from scalesweep.trainables.process.output import Output
 from scalesweep.trainables.process.shield import Shield
-
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
-
-
-def prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def launch(first: Brief, shield: Shield | None) -> tuple[dict[int, int], dict[int, Output]]:
@@ -51,7 +45,7 @@ def launch(first: Brief, shield: Shield | None) -> tuple[dict[int, int], dict[in
         except BaseException as error:
             traceback.print_exc()
             reporting.send(reporting.failure(brief.rank, error), brief.mailbox)
-            reporting.linger()
+            reporting.await_kill()
         finally:
             os._exit(1)
     return started, outputs

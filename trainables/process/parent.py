@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.04
 
 
 def serve(connection: Connection) -> None:
-    from scalesweep.trainables.process.launch import PR_SET_CHILD_SUBREAPER, prctl
+    from scalesweep.trainables.process.foreground import PR_SET_CHILD_SUBREAPER, prctl
     from scalesweep.trainables.process.supervisor import Supervisor
 
     for name in _PRELOAD:

@@ -19,13 +19,13 @@ import torch
 import torch.distributed as dist
 from threadpoolctl import threadpool_limits
 
-from scalesweep.trainables import loop
-from scalesweep.trainables.attach import reporting
-from scalesweep.trainables.attach.run import Run
-from scalesweep.trainables.attach.trail import Trail
+from scalesweep.trainables.hooks.trail import Trail
 from scalesweep.trainables.job import FIND_UNUSED, LOOK, Brief, Invalid, Job, Relaunch, Seat
+from scalesweep.trainables.live import reporting
 from scalesweep.trainables.probes.replay import rehearse
+from scalesweep.trainables.process.conductor import Conductor
 from scalesweep.trainables.workload import Workload
+from scalesweep.trainables.workloads import loop
 
 
 def main(brief: Brief) -> NoReturn:
@@ -35,7 +35,7 @@ def main(brief: Brief) -> NoReturn:
         traceback.print_exc()
         unused = isinstance(error, RuntimeError) and FIND_UNUSED in str(error) and FIND_UNUSED not in brief.job.modes
         reporting.send(reporting.failure(brief.rank, Relaunch(FIND_UNUSED) if unused else error), brief.mailbox)
-    reporting.linger()
+    reporting.await_kill()
 
 
 def _run(brief: Brief) -> None:
@@ -52,17 +52,17 @@ def _run(brief: Brief) -> None:
             world_size=ranks,
             timeout=timedelta(seconds=job.measure.timeout_seconds + 60),
         )
-    trail, run = Trail(brief), Run(brief)
+    trail, conductor = Trail(brief), Conductor(brief)
     build = _import(job)
     _seed(0)  # every rank builds the same model and dataset
     workload = build(**job.params)
     if not isinstance(workload, Workload):
         raise Invalid(f"{job.workload} returned a {type(workload).__name__}. Return a scalesweep.trainables.Workload.")
     _seed(1 + rank)
-    run.figures["tokens_per_sample"] = workload.tokens_per_sample
-    run.watch(trail)
+    conductor.run.figures["tokens_per_sample"] = workload.tokens_per_sample
+    conductor.watch(trail)
     if job.kind == LOOK and job.settings["workers"] and job.settings["data"] == "loader":
-        rehearse(run)
+        rehearse(conductor.run)
     loop.train(workload, job, devices, rank, ranks)
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from scalesweep.trainables import limits
-from scalesweep.trainables.attach.reporting import is_out_of_memory, is_too_large
 from scalesweep.trainables.job import Brief, Job, NodeResult, Report, Seat
+from scalesweep.trainables.live.reporting import is_out_of_memory, is_too_large
 from scalesweep.trainables.process import command, host
 from scalesweep.trainables.process.cards import CardWatch, capability
 from scalesweep.trainables.process.cores import CoreWatch

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from scalesweep.trainables.attach import trail
+from scalesweep.trainables.hooks import trail
 from scalesweep.trainables.job import Inputs
 
 _LARGE_BYTES = 2**20

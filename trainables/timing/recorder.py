@@ -54,17 +54,6 @@ class Recorder:
                 return self._turn()
         return None
 
-    def unmarked(self) -> int:
-        """How many steps may pass before `step` must be called at the end of one."""
-        return max(1, min(self._mark_at, self._turn_at) - self._count)
-
-    def passed(self, steps: list[tuple[float, int, float]]) -> None:
-        """Plain steps that have ended since: the time, samples and wait of each."""
-        self._count += len(steps)
-        for ended, samples, wait in steps:
-            self._told += ended, self._paused_s, samples, 0, wait, False, False
-            self._paused_s = 0.0
-
     def pause(self, pause: Pause) -> None:
         """Leaves it out of the step in progress."""
         self._pauses.append(pause)

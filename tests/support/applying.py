@@ -1,0 +1,69 @@
+"""Runs a few lines of training in this process: as they are, and with levers put in as `apply` puts them."""
+
+import contextlib
+import io
+import random
+import runpy
+import tempfile
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from scalesweep.trainables.graphs import recorder
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.job import APPLY, Brief, Job, Seat
+from scalesweep.trainables.process.applied import Applied
+from scalesweep.trainables.training.training import Training
+from scalesweep.vocabulary.axes import AXES
+from support import tape
+
+PRELUDE = """
+import copy, itertools, random, numpy as np, torch, torch.nn.functional as F
+from pathlib import Path
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+"""
+
+
+class Ran(NamedTuple):
+    variables: dict
+    printed: str
+    training: Training | None
+
+    @property
+    def result(self):
+        return self.variables["result"]
+
+    def share(self, axis):
+        return self.training.tally.steps[axis] / self.training.steps.count
+
+    def why(self, axis):
+        return "; ".join(self.training.tally.reasons.get(axis, ()))
+
+
+@contextlib.contextmanager
+def applied(settings, device="cpu"):
+    job = Job(dict.fromkeys(AXES) | settings, device, ".", command=("python",), kind=APPLY)
+    with Patches() as patches:
+        if device == "cpu":
+            patches.set(recorder, "Recorder", tape.Recorder)
+        running = Applied(Brief(job, Seat(), 0, patches.enter_context(tempfile.TemporaryDirectory())))
+        with running.patches:
+            yield running.training
+
+
+def run(code, settings=None, device="cpu"):
+    """`code` is text, or the path of a script. It finds its device in `device`."""
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(contextlib.chdir(folder))
+        if isinstance(code, str):
+            (path := Path(folder, "script.py")).write_text(PRELUDE + textwrap.dedent(code))
+        training = stack.enter_context(applied(settings, device)) if settings is not None else None
+        printed = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        variables = runpy.run_path(str(path if isinstance(code, str) else code), {"device": device}, "trained")
+    return Ran(variables, printed.getvalue(), training)

@@ -1,0 +1,1 @@
+"""What the precision lever is made of."""

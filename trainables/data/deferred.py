@@ -1,0 +1,65 @@
+"""Rows that lie on the card, which the script gets as the host tensor that its loader would have given."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from scalesweep.trainables.hooks.patcher import Function
+from scalesweep.trainables.training import batches
+
+_Tensor = torch.Tensor
+_OUTLINE = {
+    *(_Tensor.size, _Tensor.dim, _Tensor.numel, _Tensor.__len__, _Tensor.is_floating_point, _Tensor.element_size),
+    *(getattr(_Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "layout")),
+    *(getattr(_Tensor, name).__get__ for name in ("is_nested", "requires_grad", "nbytes")),
+}
+
+
+class Deferred(torch.Tensor):
+    """Moving it to the card only gathers the rows there. Any other use first fetches them to the host, once."""
+
+    gather: Callable[[], torch.Tensor]
+    fetched: Callable[[], None]
+    on_host: torch.Tensor | None = None
+
+    @staticmethod
+    def of(
+        shape: Any, dtype: torch.dtype, gather: Callable[[], torch.Tensor], fetched: Callable[[], None]
+    ) -> "Deferred":
+        made: Any = torch.Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device="cpu")
+        made.gather, made.fetched = gather, fetched
+        return made
+
+    @classmethod
+    def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if type(first) is Deferred and first.on_host is None:
+            if function is _Tensor.cuda or (function is _Tensor.to and _names_the_card(args[1:], kwargs)):
+                return function(first.gather(), *args[1:], **kwargs)
+            if function in _OUTLINE:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return function(*args, **kwargs)
+        return function(*batches.map_leaves(_real, args), **batches.map_leaves(_real, kwargs))
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """For what C++ does with it, unseen by the other."""
+        return operator(*batches.map_leaves(_real, args), **batches.map_leaves(_real, kwargs or {}))
+
+
+def _names_the_card(args: Any, kwargs: Any) -> bool:
+    target = args[0] if args else kwargs.get("device")
+    return isinstance(target, torch.device | str | int) and torch.device(target).type == "cuda"
+
+
+def _real(leaf: Any) -> Any:
+    if isinstance(leaf, slice):
+        return slice(_real(leaf.start), _real(leaf.stop), _real(leaf.step))
+    if type(leaf) is not Deferred:
+        return leaf
+    if leaf.on_host is None:
+        with torch.inference_mode(False):
+            leaf.on_host = leaf.gather().cpu()
+        leaf.fetched()
+    return leaf.on_host

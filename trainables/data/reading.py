@@ -1,0 +1,71 @@
+"""Reads given batches of a loader through torch's own iterators, and draws their indices as the script's would."""
+
+import functools
+import itertools
+import multiprocessing
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+from scalesweep.trainables.hooks.patcher import Function, around
+from scalesweep.trainables.training.loaders import Internal, consistent
+
+_STARTED = "_scalesweep_started"
+
+
+class _Part(Internal):
+    indices: Iterator[Any]
+
+    @property
+    def _index_sampler(self) -> Iterator[Any]:
+        return self.indices
+
+    def check_worker_number_rationality(self) -> None:
+        """The script was warned already, or did not choose the number."""
+
+
+def iterator(
+    loader: DataLoader[Any], indices: Iterator[Any], seed: torch.Tensor, fetch: Function | None = None, **changes: Any
+) -> Any:
+    """
+    Args:
+        seed: the state of the generator from which the workers are seeded.
+        fetch: takes the place of each forked worker's fetch, and is given that first.
+        changes: to the loader's attributes.
+    """
+    part = object.__new__(_Part)
+    vars(part).update(vars(loader), indices=indices, generator=torch.Generator().set_state(seed), **changes)
+    vars(part).update(consistent(vars(part)))
+    if fetch:
+        own = loader.worker_init_fn if loader.num_workers else None  # a loader without workers never calls it
+        part.worker_init_fn = functools.partial(_begin, fetch, own)
+        part.multiprocessing_context = multiprocessing.get_context("fork")
+    return part._get_iterator()
+
+
+def _begin(fetch: Function, own: Function | None, number: int) -> None:
+    if own:
+        own(number)
+    around(_MapDatasetFetcher, "fetch")(fetch)
+
+
+def begin(loader: DataLoader[Any], sampler: Any) -> tuple[Iterator[Any], torch.Tensor]:
+    """A pass's indices, and its workers' seed. It draws from the generators just what the script's loader would."""
+    indices, generator = iter(sampler), loader.generator or torch.default_generator
+    seed = generator.get_state()
+    if not (loader.persistent_workers and vars(loader).get(_STARTED)):
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+    vars(loader)[_STARTED] = True
+    if loader.num_workers:  # they are given their first indices at once
+        indices = itertools.chain(list(itertools.islice(indices, 1)), indices)
+    return indices, seed
+
+
+def as_the_script_would(loader: DataLoader[Any], indices: Iterator[Any], seed: torch.Tensor) -> Iterator[Any]:
+    """The rest of a pass, with each batch's indices."""
+    ahead, given = itertools.tee(indices)
+    batches = iterator(loader, ahead, seed, persistent_workers=False)
+    return ((each, batch) for batch, each in zip(batches, given, strict=False))

@@ -1,0 +1,176 @@
+"""Knows whether a dataset would still give the samples that it gave before.
+
+Its small state is compared whole. Of a table with a row for each sample, only a batch's own rows are.
+"""
+
+import io
+import os
+import pickle
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Subset
+
+from scalesweep.trainables import limits
+from scalesweep.trainables.data import reading
+from scalesweep.trainables.hooks.patcher import Function, around
+from scalesweep.trainables.training import chance
+from scalesweep.trainables.training.snapshot import Snapshot, checksum, stamp
+from scalesweep.trainables.training.tally import StepAside
+
+_MOST_BYTES = 2**23  # that are read again for each batch
+
+Files = dict[Any, Any]  # the stamp of each path
+
+
+class _Digest(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):  # its own way takes all of a view's storage
+            return str, (f"{value.shape} {value.dtype} {checksum(value.to_dense())}",)
+        return NotImplemented
+
+
+def digest(value: Any) -> int:
+    pickler = _Digest(written := io.BytesIO())
+    pickler.fast = True  # or equal values would differ in which of their parts are one object
+    pickler.dump(value)
+    return zlib.crc32(written.getbuffer())
+
+
+def _as_array(table: Any, lengths: Any) -> Any:
+    """With its rows along the first axis, which in a DataFrame's block they are not."""
+    if isinstance(table, torch.Tensor):
+        return table.detach().view(torch.int16).numpy() if table.dtype is torch.bfloat16 else table.detach().numpy()
+    return table.swapaxes(0, next(at for at, size in enumerate(table.shape) if size in lengths))
+
+
+class Watch:
+    def __init__(self, loader: DataLoader[Any], roots: Sequence[Any], by_rows: bool = True) -> None:
+        self._subsets, dataset = [], loader.dataset
+        while type(dataset) is Subset:
+            self._subsets.append(dataset)
+            dataset = dataset.dataset
+        self.lengths = [len(each) for each in (*self._subsets, dataset)]  # type: ignore[arg-type]
+        self.snapshot = Snapshot([loader.dataset, *roots], lengths=self.lengths if by_rows else ())
+        self.reach = self.snapshot.reach
+        self._tables = [each if type(each) is list else _as_array(each, self.lengths) for each in self.reach.tables]
+        self._outlines = self._outline()
+
+    def _outline(self) -> list[int]:
+        return [each.data_ptr() if isinstance(each, torch.Tensor) else len(each) for each in self.reach.tables]
+
+    def holds(self, contents: bool = True) -> bool:
+        """Apart from what is in its tables."""
+        return self.snapshot.holds(contents) and self._outline() == self._outlines
+
+    def _picks(self, indices: Any) -> list[list[Any]]:
+        """In the dataset, and in each that it is a subset of."""
+        picks = [list(indices)]
+        for subset in self._subsets:
+            picks.append([int(subset.indices[index]) for index in picks[-1]])
+        return picks
+
+    def rows(self, indices: Any) -> list[Any]:
+        """A value for each sample, which changes with its row in any table."""
+        if not self._tables:
+            return []
+        picks, columns = self._picks(indices), []
+        for table in self._tables:
+            for picked in (each for each, length in zip(picks, self.lengths, strict=True) if length == len(table)):
+                if type(table) is list or table.dtype.hasobject:
+                    columns.append([row if type(row := table[at]) in (int, str) else digest(row) for at in picked])
+                else:
+                    columns.append(list(map(zlib.crc32, table[picked].copy().reshape(len(picked), -1).view("u1"))))
+        return list(map(hash, zip(*columns, strict=True)))
+
+    def tables(self) -> list[int]:
+        """The same for all of each."""
+        return [digest(each) if type(each) is list or each.dtype.hasobject else checksum(each) for each in self._tables]
+
+    def require_visible(self) -> None:
+        if self.reach.opaque:
+            raise StepAside(f"the dataset uses a {type(self.reach.opaque[0]).__name__}, whose changes cannot be seen")
+        if self.snapshot.placed:
+            raise StepAside("the dataset uses tensors on the GPU, which no worker can read")
+
+    def _reads_own_rows(self, original: Function, fetcher: Any, indices: Any) -> bool:
+        """In a worker, whose memory is its own: the samples must stay the same when all other rows are spoilt."""
+
+        def read() -> int:
+            chance.seed(0)
+            return digest([fetcher.dataset[index] for index in indices])
+
+        try:
+            read()
+            before, picks = read(), self._picks(indices)
+            for table in self._tables:
+                rows = [at for each, size in zip(picks, self.lengths, strict=True) if size == len(table) for at in each]
+                if type(table) is list or table.dtype.hasobject:
+                    kept = {at: table[at] for at in rows}
+                    table[:] = [kept.get(at) for at in range(len(table))] if type(table) is list else None
+                else:
+                    kept = {at: table[at].copy() for at in rows}
+                    table[...] = table == 0
+                for at, row in kept.items():
+                    table[at] = row
+            return read() == before or read() != read()  # the latter draws from a generator, and is refused for that
+        except Exception:
+            return False
+
+    def is_by_rows(self, loader: DataLoader[Any]) -> bool:
+        """Whether a sample depends on its own row of each table alone."""
+        arrays = [each for each in self._tables if type(each) is not list]
+        is_private = not self.reach.is_shared and not any(hasattr(each, "filename") for each in arrays)
+        if not is_private or sum(each.nbytes for each in arrays) > limits.memory()[0] / 4 / limits.local_ranks():
+            return not self._tables
+        picks, seed = [[self.lengths[0] * at // 7 for at in range(7)]], torch.default_generator.get_state()
+        options = {"num_workers": 1, "pin_memory": False, "persistent_workers": False}
+        return not self._tables or next(reading.iterator(loader, iter(picks), seed, self._reads_own_rows, **options))
+
+
+def for_each_batch(loader: DataLoader[Any], roots: Sequence[Any]) -> Watch:
+    """One that can be asked before every batch, as a loader without workers would see a change at once."""
+    (watch := Watch(loader, roots)).require_visible()
+    if loader.batch_sampler is None or not watch.is_by_rows(loader):
+        watch = Watch(loader, roots, by_rows=False)
+    if sum(each.nbytes for each in watch.snapshot.contents) > _MOST_BYTES:
+        raise StepAside("the dataset's arrays are too large to check for changes at each batch")
+    return watch
+
+
+def have_not_changed(files: Files) -> bool:
+    return list(map(stamp, files)) == list(files.values())
+
+
+def note_files() -> Callable[[], Files]:
+    """For a worker. The function that it returns gives the files that were used since its last call."""
+    paths: Files = {}
+    is_stamping = False
+
+    def note(path: Any) -> None:
+        nonlocal is_stamping
+        if isinstance(path, str | bytes | os.PathLike) and not is_stamping and (path := os.fspath(path)) not in paths:
+            is_stamping = True
+            paths[path], is_stamping = stamp(path), False
+
+    def hear(event: str, details: tuple[Any, ...]) -> None:
+        if event in ("open", "os.listdir", "os.scandir", "sqlite3.connect"):
+            note(details[0])
+
+    def noting(original: Function, *args: Any, **kwargs: Any) -> Any:
+        note(next(iter((*args, *kwargs.values())), None))
+        return original(*args, **kwargs)
+
+    def taken() -> Files:
+        found = {path: each for path, each in paths.items() if not os.fsdecode(path).startswith("/proc/")}
+        paths.clear()
+        return found
+
+    sys.addaudithook(hear)
+    for module, name in (("os", "stat"), ("cv2", "imread"), ("torchvision.io.image", "read_file")):
+        if module in sys.modules:  # Python's hook does not hear of these
+            around(sys.modules[module], name)(noting)
+    return taken

@@ -1,0 +1,1 @@
+"""Changes to other people's code. Nothing here imports torch, since a script is hooked before it does."""

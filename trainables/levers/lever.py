@@ -1,0 +1,61 @@
+"""What every lever declares."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.training.training import Training
+
+
+class Stage(enum.IntEnum):
+    """Levers go in in this order."""
+
+    PROCESS = enum.auto()
+    DATA = enum.auto()
+    MODEL = enum.auto()
+    OPTIMIZER = enum.auto()
+
+
+class Promise(enum.Enum):
+    SAME = "the same arithmetic on the same samples"
+    ROUNDING = "the same step, up to rounding"
+    ALLOWED = "another training, which the user has to allow"
+
+
+@dataclass(frozen=True)
+class Lever:
+    """
+    Attributes:
+        install: makes all its changes through the `Patches`, so that closing them takes the lever out. It notes in
+            the training's tally each step in which it acts, and why it steps aside.
+        observe: the value that the script has chosen itself, or None if there is nothing for the lever to act on.
+        can_act: `tune` spends no trial on a lever for which this is false.
+        is_live: whether it has its full effect when it is put into a training that has begun.
+    """
+
+    stage: Stage
+    promise: Promise
+    install: Callable[[Training, Any, Patches], None]
+    observe: Callable[[Training], Any] = lambda training: None
+    can_act: Callable[[Training], bool] = lambda training: True
+    is_live: bool = True
+
+
+def standing(training: Training, axis: str, patches: Patches) -> None:
+    """For a lever that acts at every step for as long as it is in."""
+    training.tally.standing.add(axis)
+    patches.callback(training.tally.standing.discard, axis)
+
+
+def pin(patches: Patches, setter: Callable[..., Any], now: Any, value: Any) -> Callable[..., None]:
+    """Sets a global switch. Returns a stand-in for its setter, which only notes what to set once the lever is out."""
+    asked: list[Any] = [(now,), {}]
+    patches.callback(lambda: setter(*asked[0], **asked[1]))
+    setter(value)
+
+    def note(*args: Any, **kwargs: Any) -> None:
+        asked[:] = args, kwargs
+
+    return note

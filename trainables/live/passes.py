@@ -1,0 +1,125 @@
+"""Tells the passes over a loader that train from those that validate, and finds the pauses between steps."""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from scalesweep.trainables.timing.clock import Clock, Mark, Pause
+
+TRAIN, EVAL, CHECKPOINT = "train", "eval", "checkpoint"
+
+
+@dataclass(eq=False)
+class Pass:
+    """One iteration over a loader. It holds neither that nor its iterator, which would keep their workers alive."""
+
+    identity: weakref.ref[Any]  # the loader
+    settings: dict[str, Any]  # by axis
+    length: int | None
+    iterator: weakref.ref[Any] | None = None
+    training: bool = False
+    begun: bool = False  # it has delivered to a step
+    exhausted: bool = False
+    last_turn: int = -2
+    unspent: list[int] = field(default_factory=list)  # the sizes of the batches that no step has counted
+
+    @property
+    def workers(self) -> int:
+        return int(self.settings.get("workers", 0))
+
+    def tap(self) -> Any:
+        return self.iterator() if self.iterator else None
+
+    def is_over(self) -> bool:
+        return self.exhausted or self.tap() is None
+
+
+@dataclass
+class Stretch:
+    """Time in which the script did one thing: a pass's fetches, or TRAIN, EVAL or CHECKPOINT."""
+
+    what: Pass | str
+    mark: Mark | None
+    sizes: list[int] = field(default_factory=list)
+    wait: float = 0
+
+
+class Passes:
+    def __init__(self) -> None:
+        self.clock: Clock | None = None
+        self.current: Pass | None = None  # the latest that trained
+        self.training: list[Pass] = []  # those that may still deliver
+        self.trained: set[weakref.ref[Any]] = set()  # loaders
+        self.first_fetch: float | None = None
+        self.stretches: list[Stretch] = []  # since the last backward pass; a usual step has none
+        self.pauses: list[Pause] = []
+        self.wait, self.first = 0.0, False  # of the step in progress
+        self.steps = self.turn = 0  # a turn ends with a backward pass that follows a fetch
+        self.fetched = False
+        self._last_eval_step = -2
+
+    def loader(self) -> Any:
+        """The training's, while it lives. Never test its truth: that asks a stream for its length."""
+        return self.current.identity() if self.current else None
+
+    def unspent(self) -> int:
+        return max((len(each.unspent) for each in self.training), default=0)
+
+    def retire(self) -> None:
+        self.training[:] = [each for each in self.training if each is self.current or not each.is_over()]
+
+    def stretch(self, each: Pass) -> Stretch:
+        if not self.stretches or self.stretches[-1].what is not each:
+            self.note(each)
+        return self.stretches[-1]
+
+    def note(self, what: Pass | str) -> None:
+        """The script turns to something else."""
+        self.stretches.append(Stretch(what, self.clock.mark() if self.clock else None))
+
+    def settle(self) -> None:
+        """Called at a backward pass or a step, when it is clear which of the batches before it were for training."""
+        stretches, self.stretches, self.fetched = self.stretches, [], False
+        self.turn += 1
+        self._find_training(stretches)
+        # A model left in eval mode, or put there at every step, is training.
+        habitual = self.steps - self._last_eval_step <= 1
+        for at, stretch in enumerate(stretches):
+            what, later = stretch.what, stretches[at + 1 :]
+            if isinstance(what, Pass) and what.training:
+                self._deliver(what, stretch)
+                continue
+            if what == EVAL:
+                self._last_eval_step = self.steps
+                if habitual or not any(each.what == TRAIN for each in later):
+                    continue
+            if what != TRAIN and self.clock and stretch.mark:
+                end = later[0].mark if later else None
+                kind = "checkpoint" if what == CHECKPOINT else "validation"
+                self.pauses.append(Pause(kind, stretch.mark, end or self.clock.mark()))
+
+    def _deliver(self, each: Pass, stretch: Stretch) -> None:
+        each.unspent += stretch.sizes
+        self.wait += stretch.wait
+        if stretch.sizes and not each.begun:
+            self.first = each.begun = True
+            self.current = each
+            self.training.append(each)
+
+    def _find_training(self, stretches: list[Stretch]) -> None:
+        fetched: Counter[Pass] = Counter()
+        for stretch in stretches:
+            if isinstance(stretch.what, Pass):
+                fetched[stretch.what] = fetched.pop(stretch.what, 0) + len(stretch.sizes)
+        for each, count in fetched.items():
+            # Some frameworks fetch one batch ahead, so a new epoch may deliver two at once.
+            each.training |= each.last_turn == self.turn - 1 or (count <= 2 and each.identity in self.trained)
+            each.last_turn = self.turn if count else each.last_turn
+        delivering = [each for each, count in fetched.items() if count]
+        if delivering and not any(each.training for each in delivering):
+            last = delivering[-1]
+            fed_otherwise = self.current is not None and not self.current.is_over()
+            validates = any(stretch.what == EVAL for stretch in stretches)
+            last.training = not (last.is_over() and (validates or fed_otherwise))
+        self.trained.update(each.identity for each in fetched if each.training)

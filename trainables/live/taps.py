@@ -1,0 +1,204 @@
+"""Times each fetch from the training's DataLoaders, and can restart or replace their source."""
+
+import contextlib
+import inspect
+import itertools
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from scalesweep.trainables.hooks.patcher import Function, around, assign
+from scalesweep.trainables.live.passes import Pass, Passes
+from scalesweep.trainables.training import batches
+from scalesweep.trainables.training.loaders import ATTRIBUTES, Feed, Loaders
+
+_MAIN_THREAD = threading.main_thread().ident
+_DRAWN = "_scalesweep_drawn"  # on torch's iterator: the indices of each batch
+
+
+class Taps:
+    def __init__(self, passes: Passes, loaders: Loaders) -> None:
+        self.passes, self.loaders = passes, loaders
+        self.on_first_pass: Callable[[], None] = lambda: None
+        self.on_short_epoch: Callable[[], None] = lambda: None
+        self.replay: Callable[[Tap], tuple[Any, int]] | None = None  # serves the training's fetches instead
+        self.drain = False
+        self.opened = 0  # passes
+
+    def watch(self) -> None:
+        @around(DataLoader, "__iter__")
+        def iterate(original: Function, loader: DataLoader[Any]) -> Any:
+            return original(loader) if get_worker_info() else Tap(self, loader, original)
+
+        assign(_BaseDataLoaderIter, "_sampler_iter", _Indices())
+
+
+class _Indices:
+    """Copies the indices that an iterator draws. Having no `__get__`, it adds no Python to a fetch."""
+
+    def __set__(self, iterator: Any, indices: Any) -> None:
+        if iterator._auto_collation and inspect.isgenerator(indices) and indices is not iterator._index_sampler:
+            indices, vars(iterator)[_DRAWN] = itertools.tee(indices)
+        vars(iterator)["_sampler_iter"] = indices
+
+
+class Tap:
+    """What the training gets for an iterator."""
+
+    def __init__(self, taps: Taps, loader: DataLoader[Any], iterate: Function) -> None:
+        self._own, self._taps, self._passes, self._iterate = loader, taps, taps.passes, iterate
+        self.loader = taps.loaders.adjusted(loader)
+        self._iterator: Any = None
+        self._drawn: Any = None
+        self._is_map = not isinstance(loader.dataset, IterableDataset)
+        self._left: int | None = None  # batches until the epoch's end, once the source has been restarted
+        self.given = 0
+        settings = {"data": "loader"} | {axis: getattr(self.loader, name) for axis, name in ATTRIBUTES.items()}
+        hash(identity := weakref.ref(loader))  # a reference can be hashed later only if it was while alive
+        self.record = Pass(identity, settings, length_of(self.loader), weakref.ref(self))
+        if is_first := self._passes.first_fetch is None:
+            taps.on_first_pass()
+            self._passes.first_fetch = monotonic()
+        stretch, began = self._passes.stretch(self.record), monotonic()
+        if not self._is_replayed():
+            self.open()
+        if not self.is_held():
+            stretch.wait += _held_up(began)
+        elif is_first:  # reading the dataset is start-up, not the first step
+            self._passes.first_fetch = monotonic()
+
+    def __iter__(self) -> "Tap":
+        return self
+
+    def __bool__(self) -> bool:
+        return True  # a stream has no length to ask
+
+    def __len__(self) -> int:
+        return self.record.length or len(self.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_iterator"), name)
+
+    def is_held(self, places: tuple[str, ...] = ("host", "pinned", "device")) -> bool:
+        """Whether its batches come from a copy of the whole dataset."""
+        return any(self.record.settings.get(axis) in places for axis in ("data", "cache"))
+
+    def __next__(self) -> Any:
+        passes, record, taps = self._passes, self.record, self._taps
+        if passes.stretches or not record.begun or taps.drain or taps.replay or self._iterator is None:
+            return self._next_with_care()
+        began = monotonic()
+        try:
+            batch, size = self.fetch()
+        finally:
+            passes.wait += _held_up(began)
+        record.unspent.append(size)
+        passes.fetched = True
+        return batch
+
+    def _next_with_care(self) -> Any:
+        stretch, taps = self._passes.stretch(self.record), self._taps
+        if taps.drain and self.record.training:
+            taps.drain = False
+            stretch.wait += self._restart()
+        began = monotonic()
+        try:
+            if taps.replay and self._is_replayed():
+                batch, size = taps.replay(self)
+            else:
+                if self._iterator is None:
+                    self._passes.first = True
+                    self.open()
+                batch, size = self.fetch()
+        finally:
+            stretch.wait += _held_up(began)
+        stretch.sizes.append(size)
+        return batch
+
+    def _is_replayed(self) -> bool:
+        """A loader that nothing has trained on is replayed only while no other has been: in a rehearsal."""
+        trained = self._passes.trained
+        return self._taps.replay is not None and (self.record.identity in trained or not trained)
+
+    def open(self) -> None:
+        self._taps.opened += 1
+        self._iterator = source = self._iterate(self._own)
+        self._left, self._drawn = None, getattr(source, _DRAWN, None)
+        if isinstance(source, Feed):
+            source.settings.setdefault("data", "loader")
+            self.record.settings, self.record.length = source.settings, length_of(source)
+
+    def close(self) -> None:
+        """Ends the workers."""
+        self._iterator = None
+        self._taps.loaders.release(self._own)
+
+    def fetch(self) -> tuple[Any, int]:
+        """A batch from the real source, and its samples."""
+        try:
+            if self.given == self._left:
+                self._taps.on_short_epoch()
+                self._iterator = iter(())
+            batch = next(self._iterator)
+        except StopIteration:
+            self.record.exhausted = True
+            raise
+        self.given += 1
+        indices: Any = self._drawn and next(self._drawn, None)
+        indices = self._iterator.indices if isinstance(self._iterator, Feed) else indices
+        asked = len(indices) if hasattr(indices, "__len__") else self.loader.batch_size
+        if not (asked and self._is_map and hasattr(indices, "__len__")):
+            return batch, rows(batch, asked)
+        return batch, asked
+
+    def fetch_any(self) -> tuple[Any, int]:
+        """The same, from the next epoch if this one is over."""
+        with contextlib.suppress(StopIteration):
+            if self._iterator is not None:
+                return self.fetch()
+        self.open()
+        return self.fetch()
+
+    def _restart(self) -> float:
+        """Starts the source again, dropping what was prefetched. The training still gets an epoch of its usual length.
+
+        Returns the wait that a true epoch's end would have caused. There the workers have no batches to finish
+        first, and kernels still queued hide part of the delay.
+        """
+        if self.given == self.record.length:  # a true end comes first
+            return 0
+        began, clock = monotonic(), self._passes.clock
+        if clock:
+            clock.wait(clock.mark())
+        idle = monotonic()
+        self._iterator = None
+        stopped = monotonic()
+        self.open()
+        self._left, self._passes.first = self.record.length, True
+        start_s = 0.0 if self.record.settings.get("persistent_workers") else monotonic() - stopped
+        return start_s + min(start_s, stopped - idle) - (idle - began)
+
+
+def _held_up(since: float) -> float:
+    return monotonic() - since if threading.get_ident() == _MAIN_THREAD else 0  # a prefetching thread holds no step up
+
+
+def length_of(source: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):  # a stream may have none
+        return len(source)
+    return None
+
+
+def rows(batch: Any, asked: int | None) -> int:
+    """The samples in a batch that has no indices of its own."""
+    shapes = [tensor.shape for tensor in batches.tensors(batch) if tensor.dim()]
+    count = Counter(shape[0] for shape in shapes).most_common(1)[0][0] if shapes else asked or 1
+    if asked and (count > asked or any(asked in shape[:2] for shape in shapes)):
+        return asked
+    return count

@@ -1,0 +1,43 @@
+"""Notes which of the user's lines made a loader, turned a switch on, or began a pause."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from scalesweep.trainables.hooks.patcher import Function, after_import, around
+from scalesweep.trainables.live.run import Run
+from scalesweep.trainables.training.origins import Site, here
+
+_LOADER_SITE = "_scalesweep_site"
+
+
+def of_loader(run: Run) -> Site | None:
+    """Where the training's loader was made."""
+    return getattr(run.passes.loader(), _LOADER_SITE, None)
+
+
+def watch(run: Run) -> None:
+    found = run.origins
+
+    def note(name: str, holder: Any, function: str) -> None:
+        @around(holder, function)
+        def call(original: Function, *args: Any, **kwargs: Any) -> Any:
+            given = next(iter((*args, *kwargs.values())), None)
+            if not is_dynamo_compiling() and given is not False and not found.get(name):
+                found[name] = here()
+            return original(*args, **kwargs)
+
+    cudnn = vars(type(torch.backends.cudnn))
+    note("detect_anomaly", torch, "set_anomaly_enabled")
+    note("deterministic", torch, "use_deterministic_algorithms")
+    note("deterministic", cudnn["deterministic"], "setter")
+    note("cudnn_benchmark", cudnn["benchmark"], "setter")
+    note("threads", torch, "set_num_threads")
+    note("checkpoint", torch, "save")
+    after_import("safetensors.torch")(lambda module: note("checkpoint", module, "save_file"))
+    note("validation", torch.nn.Module, "eval")
+    for pause in ("checkpoint", "validation"):  # what came before the training is none
+        run.after_step[1].append(functools.partial(found.pop, pause, None))
+    run.training.loaders.on_create.append(lambda arguments: vars(arguments["self"]).update({_LOADER_SITE: here()}))

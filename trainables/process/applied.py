@@ -1,0 +1,53 @@
+"""The real training under `scalesweep apply`: a trial's levers, guards and audits, and nothing that times it."""
+
+import atexit
+import contextlib
+import json
+import multiprocessing.util
+import os
+from pathlib import Path
+
+import torch
+
+from scalesweep.trainables import levers
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.job import ACCOUNT, Brief
+from scalesweep.trainables.live import reporting
+from scalesweep.trainables.training.training import Training
+
+_AUDIT_EVERY = 4096  # calls; an audit costs about as much as twenty tuned steps
+_ACCOUNT_EVERY = 1000  # steps, for a training that is killed
+
+
+class Applied:
+    def __init__(self, brief: Brief) -> None:
+        job, self._mailbox = brief.job, brief.mailbox
+        self.patches = Patches()
+        self.training = training = Training(job.device, True, lambda stream: stream.__qualname__ == job.trains_on)
+        self._surroundings: dict[str, str] = {}
+        self._pid = 0
+        training.audit_every = _AUDIT_EVERY
+        training.watch(self.patches)
+        training.steps.on_step.append(self._on_step)
+        training.tally.on_aside.append(self._account)
+        self.patches.enter_context(levers.installed(training, job.applied()))
+
+    def _on_step(self, skipped: bool) -> None:
+        if self._pid != (pid := os.getpid()):  # a rank may be a fork, and then runs no `atexit`
+            self._pid, weight = pid, self.training.steps.first_weight()
+            self._surroundings = reporting.describe(torch.device("cpu") if weight is None else weight.device)
+            atexit.register(self._account)
+            multiprocessing.util.Finalize(None, self._account, exitpriority=0)
+            self._account()
+        elif self.training.steps.count % _ACCOUNT_EVERY == 0:
+            self._account()
+
+    def _account(self) -> None:
+        """For the process that started the command, which tells the user."""
+        training, draft = self.training, Path(self._mailbox, f"{os.getpid()}.draft")
+        if self._pid != os.getpid():
+            return
+        account = {"steps": training.steps.count, "acted": training.tally.steps, "reasons": training.tally.reasons}
+        with contextlib.suppress(OSError):  # a full disk must not end the training
+            draft.write_text(json.dumps(account | {"audits": len(training.audited), "on": self._surroundings}))
+            draft.replace(draft.with_suffix(ACCOUNT))

@@ -1,0 +1,199 @@
+"""Conducts one rank's trial: puts the point's levers in, times the steps, runs the probes, and reports."""
+
+import functools
+import os
+import time
+from multiprocessing.connection import Client
+from typing import Any
+
+import torch
+
+from scalesweep.trainables import levers, probes
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.hooks.trail import READY, SAVED, Trail
+from scalesweep.trainables.job import (
+    FIND_UNUSED,
+    ONE_PROCESS,
+    VERIFY,
+    WRAPPED,
+    Brief,
+    Invalid,
+    Report,
+    TrialError,
+    Unsupported,
+)
+from scalesweep.trainables.levers import precision
+from scalesweep.trainables.live import pauses, replicas, reporting
+from scalesweep.trainables.live.observed import Observed
+from scalesweep.trainables.live.run import Run
+from scalesweep.trainables.probes import choices, collector, lines, losses
+from scalesweep.trainables.timing.clock import Clock
+from scalesweep.trainables.timing.messages import Hello, address
+from scalesweep.trainables.timing.recorder import Next, Recorder
+from scalesweep.trainables.training.model import Model
+
+_EARLY = 8  # steps in which there may be more to do than to count
+_VERIFIED_EVERY = 15  # steps
+
+
+class Conductor:
+    def __init__(self, brief: Brief) -> None:
+        """Applies the point's settings. Nothing is counted before `watch`."""
+        self.run = run = Run(brief)
+        self._job, self._patches = brief.job, Patches()  # which stay until the rank is killed
+        self._recorder: Recorder | None = None
+        self._began, self._born = 0.0, time.monotonic()
+        self._saved = False
+        self._started = 0, 0.0  # an early step, and the time from the import of torch to its end
+        built_for = torch._C._cuda_getArchFlags() if brief.capability and torch.backends.cuda.is_built() else None
+        if error := reporting.missing_kernels(brief.capability, built_for):
+            run.abort(error)
+        self._observed = Observed(run)
+        if self._job.profile:
+            choices.watch(run)
+            lines.prepare()
+        self._collector = collector.Collector(run) if self._job.profile else None
+        self._install()
+        if self._job.kind == VERIFY:
+            run.training.audit_every = _VERIFIED_EVERY
+            losses.verify(run, self._observed)
+
+    def _install(self) -> None:
+        run, job = self.run, self._job
+        settings = job.applied()
+        if "batch_per_gpu" in settings and (ONE_PROCESS in job.modes or job.settings["strategy"] == "dp"):
+            settings["batch_per_gpu"] *= job.settings["gpus"]
+        if job.settings["gpus"] == 1:
+            settings.pop("sync_batchnorm", None)
+        run.training.models.on_new.append(self._require_precision)
+        if "precision" in job.passed and job.settings["precision"] in ("fp32", "tf32"):
+            # Few scripts' own fp32 turns off the TF32 that PyTorch's convolutions use.
+            precision.switch_tf32(run.training, job.settings["precision"] == "tf32", self._patches)
+        self._patches.enter_context(levers.installed(run.training, settings))
+
+    def _require_precision(self, model: Model) -> None:
+        if why := precision.lacking(self._job.settings["precision"], model.device):
+            self.run.abort(Unsupported(f"{why}. Use fp16 or fp32."))
+
+    def watch(self, trail: Trail) -> None:
+        run = self.run
+        run.training.watch(self._patches)
+        if WRAPPED in self._job.modes:
+            replicas.watch(run)
+        run.taps.on_first_pass = lambda: trail.moment(READY)
+        run.counting.on_first_backward[:0] = [run.peers.check_ranks, lambda: trail.moment(READY)]
+        run.steps.on_succession.append(self._disturb)
+        run.steps.on_step.append(self._on_step)
+        run.ledger.on_change = self._disturb
+        for part in (run.taps, run.counting, run.peers):
+            part.watch()
+        pauses.watch(run.passes, run.steps, functools.partial(self._saving, trail))
+
+    def _saving(self, trail: Trail, file: Any, is_model: bool) -> None:
+        trail.writing(file)
+        if is_model and not self._saved and not self.run.steps.has_begun:
+            self._saved = True
+            trail.moment(SAVED)
+
+    def _disturb(self) -> None:
+        if self._recorder:
+            self._recorder.disturb()
+            self._recorder.rhythm = self.run.ledger.rhythm()
+
+    def _on_step(self, skipped: bool) -> None:
+        passes, recorder = self.run.passes, self._recorder
+        try:
+            if passes.stretches:
+                passes.settle()
+            samples, tokens = self.run.ledger.close()
+            wait, first = passes.wait, passes.first
+            passes.wait, passes.first, passes.steps = 0.0, False, passes.steps + 1
+            if first or passes.steps <= _EARLY or passes.pauses or recorder is None:
+                recorder = self._attend()
+                if recorder is None:
+                    return
+            if verdict := recorder.step(samples, tokens, wait if wait > 0 else 0, first, skipped):
+                self._obey(verdict)
+        except TrialError as error:
+            self.run.abort(error)
+
+    def _attend(self) -> Recorder | None:
+        """All that a usual step does not need. Returns the recorder if the step is to be timed."""
+        run, passes = self.run, self.run.passes
+        if passes.steps == 1:
+            self._begin()
+        if passes.steps <= 4:
+            self._started = passes.steps, time.monotonic() - self._born
+        for action in run.after_step.pop(passes.steps, ()):
+            action()
+        if run.experiment:
+            if next(run.experiment, StopIteration) is StopIteration:
+                run.experiment = None
+                self._start_recorder(warm="replay_host_ms" in run.figures)
+            return None
+        recorder = self._recorder or self._start_recorder(warm=False)
+        if run.training.is_preparing and passes.steps <= _EARLY:
+            recorder.disturb()  # a step that held an audit or a capture is no true one
+        run.training.is_preparing = False
+        recorder.rhythm = run.ledger.rhythm()
+        while passes.pauses:
+            recorder.pause(passes.pauses.pop())
+        return recorder
+
+    def _begin(self) -> None:
+        run, job = self.run, self._job
+        devices = [weight.device for weight in run.steps.weights]
+        device = next((each for each in devices if each.type == job.device), devices[0])
+        if device.type != job.device:
+            raise Invalid(f"The script trains on {device.type}, not {job.device}. Pass --device {device.type}.")
+        run.peers.check_ranks()
+        run.rank = run.peers.join()
+        run.clock = run.passes.clock = Clock(device)
+        self._began = run.passes.first_fetch or run.counting.first_backward or time.monotonic()
+        run.send(Report(run.rank, "running"))
+
+    def _start_recorder(self, warm: bool) -> Recorder:
+        run = self.run
+        with address(run.brief.mailbox) as path:
+            meter = Client(path)
+        share = run.ledger.cards / self._job.settings["gpus"]
+        hello = Hello(run.rank, os.getpid(), self._began, self._job.give_up_below * share, warm)
+        run.passes.pauses.clear()
+        self._recorder = Recorder(run.clock, meter, hello, run.peers.agree, time.monotonic() - self._began)
+        run.taps.on_short_epoch = self._recorder.forget_drain
+        return self._recorder
+
+    def _obey(self, verdict: Next) -> None:
+        run = self.run
+        if verdict is Next.DRAIN:
+            run.taps.drain = True
+            return
+        assert self._recorder
+        report = self._complete(self._recorder.report())
+        report.final = not self._job.probe or "replay_host_ms" in run.figures
+        run.send(report)  # the figure is safe now, whatever a probe does
+        if report.final:
+            reporting.await_kill()
+        self._recorder, run.taps.drain = None, False
+        run.experiment = probes.diagnose(run, report, self._collector)
+        next(run.experiment)
+
+    def _complete(self, report: Report) -> Report:
+        run = self.run
+        if not report.figures["samples_per_step"]:
+            raise TrialError("No batch was fetched during the timed steps, so their samples are not known.")
+        report.gpus = run.ledger.cards
+        report.figures |= reporting.describe(run.clock.device) | self._observed.settings() | run.figures
+        report.figures["inert_axes"] = ",".join(self._observed.inert())
+        report.figures["gradient_mib"] = sum(each.numel() * each.element_size() for each in run.weights()) / 2**20
+        steps, seconds = self._started
+        report.figures["startup_s"] = max(0.0, seconds - steps * report.figures["step_ms"] / 1000)
+        overflows = [bool(overflow) for overflow in run.training.overflows][len(run.training.overflows) // 2 :]
+        raised = {
+            "nonfinite_loss": not all(loss.isfinite() for loss in run.counting.losses),
+            "skipped_steps": sum(overflows) > 0.1 * len(overflows),
+            "skipped_batches": run.ledger.wasted > 0,
+            "unused_parameters": FIND_UNUSED in self._job.modes,
+        }
+        report.flags += run.flags + [flag for flag, is_raised in raised.items() if is_raised]
+        return report

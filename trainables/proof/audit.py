@@ -1,0 +1,132 @@
+"""Decides when a model's levers must prove themselves. Until they have, the real call runs without them."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.proof.step import Step
+from scalesweep.trainables.training import batches, rerun
+from scalesweep.trainables.training.model import Call, Layer, Model, Order
+from scalesweep.trainables.training.tally import reason
+from scalesweep.trainables.training.training import Training
+
+_NAME = "audit"
+_FIRST_STEPS = 8  # of a timed trial, which are never in its window
+_LOSS_EVERY = 64  # backward passes; reading the loss waits for the card
+_FALL = 4  # of the loss since its lowest audit. Rounding that was harmless may no longer be
+_SPARE, _CALLS_PER_SPARE = 2, 4096  # audits for states that differ only in their numbers
+
+
+@dataclass
+class _History:
+    calls: int = 0
+    spare: float = _SPARE
+    outlines: set[int] = field(default_factory=set)
+    lowest_loss: float = math.inf
+
+
+class Auditor:
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._pending: list[Step] = []
+        self._backwards = 0
+        self._is_signed = False  # the loss has been negative, so its size says nothing
+
+    @contextlib.contextmanager
+    def auditing(self) -> Iterator[None]:
+        with Patches() as patches, self._training.models.layered(Layer(_NAME, Order.AUDIT, self._call)):
+            patches.add(self._training.steps.around_backward, self._backward)
+            yield
+
+    def _is_due(self, model: Model) -> bool:
+        training, state = self._training, model.state
+        if training.audit_every is None and training.steps.count > _FIRST_STEPS:
+            return False
+        history = model.notes.get(_NAME) or model.notes.setdefault(_NAME, _History())
+        if state and state.written is None and not rerun.has_peers(model.inner):  # ranks must audit alike
+            is_known = (outline := state.outline()) in history.outlines
+            if model.has_changed() and (not is_known or history.spare >= 1):
+                history.spare, model.is_proven = history.spare - is_known, False
+            history.outlines.add(outline)
+        if training.is_audit_due(history.calls):
+            model.is_proven = False
+        history.calls, history.spare = history.calls + 1, min(_SPARE, history.spare + 1 / _CALLS_PER_SPARE)
+        return not model.is_proven
+
+    def _call(self, model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+        is_first = module is model.inner or all(each.device == model.device for each in batches.tensors(args))
+        if not (self._is_due(model) if is_first else not model.is_proven):  # DataParallel's first card stands for all
+            return inner(module, args, kwargs)
+        if not is_first:
+            return model.plain(module, args, kwargs)
+        step = Step(model, args, kwargs)
+        step.listen(output := model.plain(module, args, kwargs))
+        for layer in model.layers:
+            if layer.learn and module is model.inner:
+                layer.learn(model, output)
+        self._pending = [*self._pending[-7:], step]
+        return output
+
+    def _backward(self, inner: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        inner(tensors, *args, **kwargs)
+        self._backwards += 1
+        if self._pending:
+            steps = {step.model: step for step in self._pending if step.is_complete()}
+            self._pending = [step for step in self._pending if step.model not in steps]
+            for step in steps.values():
+                self._audit(step, self._loss(tensors))
+        elif self._training.audit_every and self._backwards % _LOSS_EVERY == 0:
+            self._follow_loss(tensors)
+
+    def _loss(self, tensors: Any) -> float | None:
+        roots = batches.tensors(tensors)
+        if len(roots) != 1 or roots[0].numel() != 1:
+            return None
+        loss = float(roots[0].detach())
+        self._is_signed |= loss < 0
+        return loss if 0 < loss < math.inf and not self._is_signed else None
+
+    def _follow_loss(self, tensors: Any) -> None:
+        rounding = [model for model in self._training.models.all if any(layer.bits for layer in model.layers)]
+        loss = self._loss(tensors) if rounding else None
+        for model in rounding:
+            history = model.notes.get(_NAME)
+            if history and loss and loss * _FALL < history.lowest_loss and not rerun.has_peers(model.inner):
+                history.lowest_loss, model.is_proven = loss, False
+
+    def _audit(self, step: Step, loss: float | None) -> None:
+        """The step has been taken without levers, so one that fails here has not touched it."""
+        model, tally = step.model, self._training.tally
+        if model.module is None:
+            return
+        acting = set(tally.acting)
+        with self._training.models.within():
+            while (layers := model.layers[1:]) and (objection := self._objection(step, layers, loss)):
+                parts = (layers[:count] for count in range(1, len(layers)))
+                found = ((part, why) for part in parts if (why := self._objection(step, part, loss)))
+                guilty, objection = next(found, (layers, objection))
+                model.refuse(guilty[-1].axis, objection)
+                self._training.objections[guilty[-1].axis] = objection
+        tally.acting, model.is_proven, self._training.is_preparing = acting, True, True
+        if loss and (history := model.notes.get(_NAME)):
+            history.lowest_loss = min(history.lowest_loss, loss)
+
+    def _objection(self, step: Step, layers: list[Layer], loss: float | None) -> str | None:
+        model, objection = step.model, None
+        if rerun.is_sharded(model.inner):
+            return "a step of a sharded model cannot be run again to check it"
+        model.state = model.recognise()
+        try:
+            self._training.audited.append(step.compare(layers, loss))
+        except Exception as error:
+            objection = f"in a check of one step, {reason(error)}"
+        if rerun.has_peers(model.inner):
+            dist.all_reduce(failures := torch.tensor(float(bool(objection)), device=model.device))
+            objection = objection or ("a step failed its check on another rank" if failures else None)
+        return objection

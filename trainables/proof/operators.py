@@ -1,0 +1,130 @@
+"""Makes the passes of an audit comparable, operator by operator."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from scalesweep.trainables.hooks.patcher import Function
+from scalesweep.trainables.training import batches
+from scalesweep.trainables.training.tally import StepAside
+
+_PRODUCTS = {
+    *("linear", "bilinear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"),
+    *(f"conv{kind}{dimensions}d" for kind in ("", "_transpose") for dimensions in (1, 2, 3)),
+    *("scaled_dot_product_attention", "multi_head_attention_forward", "lstm_cell", "gru_cell"),
+}
+_NORMS = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_DROPOUT_AT = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
+_DRAWS_LIKE = {"rand_like", "randn_like"}
+_DRAWS_INTO = {"normal_", "uniform_", "bernoulli_", "exponential_"}
+
+
+def _round(tensor: torch.Tensor, bits: int) -> torch.Tensor:
+    """To so many bits of mantissa, with float32's range."""
+    dropped = 23 - bits
+    whole = tensor.float().view(torch.int32)
+    return ((whole + (1 << dropped - 1)) & -(1 << dropped)).view(torch.float32).to(tensor.dtype)
+
+
+class _Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, bits: int) -> torch.Tensor:
+        context.bits = bits
+        return _round(tensor, bits).clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient + (_round(gradient.detach(), context.bits) - gradient.detach()), None
+
+
+class _Replaced(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(tensor).copy_(value)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+def _is_dense_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout is torch.strided
+
+
+class Operators(TorchFunctionMode):
+    def __init__(
+        self,
+        bits: int | None = None,
+        record: list[Any] | None = None,
+        follow: list[Any] | None = None,
+        draws: bool = False,
+    ) -> None:
+        """
+        Args:
+            bits: products round their operands, results and gradients to this mantissa. How far that moves a model
+                is the yardstick for a lever.
+            record: gets the result of each product and normalisation.
+            follow: such a record, whose values replace this pass's. Each layer is then compared from the same
+                input. Otherwise a deep, fresh network turns any rounding into a wholly different gradient.
+            draws: dropout stays on. Its masks depend on a tensor's type and layout, so they differ under some levers.
+        """
+        super().__init__()
+        self._bits, self._record, self._draws = bits, record, draws
+        self._follow = None if follow is None else iter(follow)
+
+    def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if not self._draws:
+            if "dropout" in name:
+                return args[0] if args else kwargs["input"]
+            if name in _DRAWS_LIKE or name in _DRAWS_INTO:
+                return _drawn_plainly(name, function, args, kwargs)
+            args, kwargs = _without_dropout(name, args, kwargs)
+        if name not in _PRODUCTS and name not in _NORMS:
+            return function(*args, **kwargs)
+        if self._bits and name in _PRODUCTS:
+            args = batches.map_leaves(self._rounded, args)
+        return batches.map_leaves(self._result, function(*args, **kwargs))
+
+    def _rounded(self, value: Any) -> Any:
+        return _Rounded.apply(value, self._bits) if _is_dense_float(value) else value
+
+    def _result(self, value: Any) -> Any:
+        if not _is_dense_float(value):
+            return value
+        if self._record is not None:
+            self._record.append(value.detach().to("cpu" if _is_crowded(value.device) else value.device, copy=True))
+        if self._follow is not None:
+            if (recorded := next(self._follow, None)) is None or recorded.shape != value.shape:
+                raise Diverged("the model took another path")
+            value = _Replaced.apply(value, recorded)
+        return self._rounded(value) if self._bits else value
+
+
+class Diverged(StepAside):
+    """A pass ran other operators than the one that it follows, as when a router picks another expert."""
+
+
+def _is_crowded(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    return bool(3 * torch.cuda.memory_reserved(device) > torch.cuda.get_device_properties(device).total_memory)
+
+
+def _without_dropout(name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    if name in _RECURRENT:
+        return tuple(0.0 if type(each) is float else each for each in args), kwargs
+    if (at := _DROPOUT_AT.get(name)) is None:
+        return args, kwargs
+    return ((*args[:at], 0.0, *args[at + 1 :]), kwargs) if len(args) > at else (args, kwargs | {"dropout_p": 0.0})
+
+
+def _drawn_plainly(name: str, function: Function, args: Any, kwargs: Any) -> Any:
+    """The same numbers, whatever the tensor's type and layout."""
+    like = args[0]
+    if not _is_dense_float(like):
+        return function(*args, **kwargs)
+    drawn = function(torch.empty(like.shape, device=like.device), *args[1:], **kwargs)
+    return like.copy_(drawn) if name in _DRAWS_INTO else drawn.to(kwargs.get("dtype") or like.dtype)

@@ -1,0 +1,162 @@
+"""One real call of a model, run again with and without levers from the same weights, batch and random state."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from scalesweep.trainables.proof.distance import Results, require_alike
+from scalesweep.trainables.proof.operators import Diverged, Operators
+from scalesweep.trainables.training import batches, rerun
+from scalesweep.trainables.training.model import Layer, Model, Order, roots
+from scalesweep.trainables.training.snapshot import WHOLE, Snapshot, value_at
+from scalesweep.trainables.training.tally import StepAside
+
+_BITS = 10  # TF32's, which convolutions use anyway; the finest yardstick
+_OF_THE_LOSS = 0.25  # errors of the outputs that sum to this much add 1.5% to a squared error
+
+
+class _Pass(NamedTuple):
+    outputs: Results
+    gradients: Results
+    buffers: Results  # what the call added to each
+    halves: int  # tensors in half precision that it left where the script can find them
+
+
+class Step:
+    def __init__(self, model: Model, args: Any, kwargs: Any) -> None:
+        """Make it just before the real call."""
+        self.model = model
+        self.seeds: list[torch.Tensor | None] = []  # what the script's own loss sends back to each output
+        self._arguments, self._moment = rerun.copied((args, kwargs)), rerun.Moment(model.device)
+
+    def listen(self, output: Any) -> None:
+        def note(seeds: list[Any], at: int, gradient: torch.Tensor | None) -> None:
+            if gradient is not None:
+                seeds[at] = gradient.detach().clone()
+
+        tensors = batches.reachable_tensors(output)
+        self.seeds += [None] * len(tensors)
+        for at, tensor in enumerate(tensors):
+            if tensor.grad_fn:
+                tensor.register_hook(functools.partial(note, self.seeds, at))
+
+    def is_complete(self) -> bool:
+        return any(seed is not None for seed in self.seeds)
+
+    def compare(self, layers: Sequence[Layer], loss: float | None) -> float:
+        """Returns the gradient's relative error. Raises StepAside if the layers change more than its rounding."""
+        eager = [layer for layer in layers if not layer.is_frozen]
+        has_halves = self._moment.autocast or any(each.element_size() < 4 for each in self.model.inner.parameters())
+        bits = min([7 if has_halves else _BITS, *(layer.bits for layer in layers if layer.bits)])
+        errors = [self._compare_eager(eager, bits, loss)] if eager else []
+        if len(eager) < len(layers):
+            errors.append(self._compare_frozen(eager, layers, bits))
+        return max(errors)
+
+    def _compare_eager(self, layers: Sequence[Layer], bits: int, loss: float | None) -> float:
+        record: list[Any] = []
+        own = self._run([], Operators(record=record))
+        found, usual = (self._run(*how, backward=False) for how in ((layers, Operators()), ([], Operators(bits))))
+        if found.halves > own.halves:
+            raise StepAside("the model hands activations to the script's own code, which expects its own precision")
+        require_alike(own.outputs, found.outputs, usual.outputs)
+        self._require_resolution(own.outputs, found.outputs, loss)
+        try:
+            found, usual = self._run(layers, Operators(follow=record)), self._run([], Operators(bits, follow=record))
+        except Diverged:
+            found, usual = self._run(layers, Operators()), self._run([], Operators(bits))
+        require_alike(own.buffers, found.buffers, usual.buffers, norms=False)
+        return require_alike(own.gradients, found.gradients, usual.gradients)
+
+    def _compare_frozen(self, eager: Sequence[Layer], layers: Sequence[Layer], bits: int) -> float:
+        """A recording cannot be followed layer by layer, so it is compared with the pass that it stands for."""
+        from_graphs = [layer for layer in layers if layer.order is Order.GRAPHS]
+        for _ in range(2 * len(from_graphs)):  # the forward pass is captured at its second call, the backward next
+            self._run(layers)
+        found = self._run(layers)
+        drawing = [*eager, *(layer.like for layer in layers if layer.like)]
+        own, usual = self._run(drawing, Operators(draws=True)), self._run(drawing, Operators(bits, draws=True))
+        try:
+            return self._require_all_alike(own, found, usual)
+        except StepAside:
+            if all(layer.order is not Order.COMPILE for layer in layers):
+                raise
+        # The compiler may lay a tensor out anew, and so give it other dropout masks, as another seed would.
+        return self._require_all_alike(own, found, self._run(drawing, Operators(bits, draws=True), reseed=True))
+
+    def _require_all_alike(self, own: _Pass, found: _Pass, usual: _Pass) -> float:
+        require_alike(own.outputs, found.outputs, usual.outputs)
+        require_alike(own.buffers, found.buffers, usual.buffers, norms=False)
+        return require_alike(own.gradients, found.gradients, usual.gradients)
+
+    def _require_resolution(self, own: Results, found: Results, loss: float | None) -> None:
+        """Rounding that is small beside the outputs may be large beside what is left for them to learn."""
+        pairs = zip(self.seeds, own.values(), found.values(), strict=False)
+        moved = sum(
+            float((seed * (b - a)).abs().nansum())
+            for seed, a, b in pairs
+            if seed is not None and a is not None and b is not None and seed.shape == a.shape == b.shape
+        )
+        if loss and moved > _OF_THE_LOSS * loss:
+            raise StepAside(f"rounding could move the loss by {moved / loss:.0%}, so the outputs need their resolution")
+
+    def _run(
+        self, layers: Sequence[Layer], mode: Operators | None = None, backward: bool = True, reseed: bool = False
+    ) -> _Pass:
+        model, module = self.model, self.model.inner
+        state, leaves = Snapshot(roots(module), model.device.type), rerun.copied(self._arguments)
+        args, kwargs = batches.map_leaves(_writable, leaves)
+        sources = {f"the gradient of {name}": each for name, each in module.named_parameters()}
+        sources |= {f"the gradient of input {at + 1}": each for at, each in enumerate(batches.tensors(leaves))}
+        sources = {name: each for name, each in sources.items() if each.requires_grad}
+        before = {name: each.clone() for name, each in module.named_buffers() if each.is_floating_point()}
+        with state.rewinding(self._moment.generator), self._moment.again(), contextlib.ExitStack() as stack:
+            if reseed:
+                self._moment.generator.manual_seed(self._moment.generator.initial_seed() // 2 + 1)
+            stack.enter_context(rerun.uncompiled() if mode else contextlib.nullcontext())
+            with mode or contextlib.nullcontext():
+                outputs = batches.reachable_tensors(model.chain(layers)(module, args, kwargs))
+            found = self._backward(layers, outputs, list(sources.values())) if backward else []
+            now = dict(module.named_buffers())
+            return _Pass(
+                {
+                    f"output {at + 1}": each.detach().clone() if _is_real(each) else None
+                    for at, each in enumerate(outputs)
+                },
+                dict(zip(sources, found, strict=False)),
+                {
+                    f"the change of {name}": now[name] - was
+                    for name, was in before.items()
+                    if _is_like(now.get(name), was)
+                },
+                _halves(state),
+            )
+
+    def _backward(self, layers: Sequence[Layer], outputs: Any, sources: Any) -> list[Any]:
+        scale = max([1.0, *(layer.loss_scale() for layer in layers if layer.loss_scale)])
+        seeds = [None if seed is None else seed * scale for seed in self.seeds]
+        with rerun.around_backward(layers):
+            found = rerun.gradients(outputs, seeds, sources)
+        return [each if each is None or scale == 1 else each / scale for each in found]
+
+
+def _writable(leaf: Any) -> Any:
+    """A model may change its input in place, which a leaf forbids."""
+    return leaf.clone() if isinstance(leaf, torch.Tensor) and leaf.requires_grad else leaf
+
+
+def _is_real(tensor: torch.Tensor) -> bool:
+    """Indices, such as the best class, may flip at any rounding."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _is_like(now: torch.Tensor | None, before: torch.Tensor) -> bool:
+    return now is not None and now.shape == before.shape
+
+
+def _halves(state: Snapshot) -> int:
+    left = [holder if key is WHOLE else value_at(holder, key) for holder, key in state.changes()]
+    return sum(each.dtype in (torch.float16, torch.bfloat16) for each in batches.tensors(left))

@@ -1,0 +1,210 @@
+"""One model of the training, and the levers around its calls. They wrap the calls, never the module."""
+
+import enum
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as every_module
+from torch.nn.parallel import DistributedDataParallel
+
+from scalesweep.trainables.hooks.patcher import Function
+from scalesweep.trainables.training import batches
+from scalesweep.trainables.training.snapshot import Snapshot
+from scalesweep.trainables.training.tally import Tally, reason
+
+Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+_STATES = 4  # that are remembered, since a script may go back and forth between them
+_WALKS, _CALLS_PER_WALK = 16, 200  # finding a model's state takes milliseconds, so it is rationed
+
+
+class Order(enum.IntEnum):
+    """Of the layers around a call, from the outside in."""
+
+    AUDIT = enum.auto()
+    PRECISION = enum.auto()
+    LAYOUT = enum.auto()
+    GRAPHS = enum.auto()
+    COMPILE = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    axis: str
+    order: Order
+    call: Function  # given the model and the next layer's `Call`, and then a `Call`'s arguments
+    bits: int | None = None  # of the mantissa that it computes with, if it has fewer than the script
+    learn: Callable[["Model", Any], None] | None = None  # from the output of a call without levers
+    backward: Callable[[], AbstractContextManager[Any]] | None = None  # what it puts around a backward pass
+    loss_scale: Callable[[], float] | None = None  # by which it multiplies the loss for that
+    like: "Layer | None" = None  # makes a call without this layer draw the same random numbers
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it runs a recording of the model in place of its Python."""
+        return self.order >= Order.GRAPHS
+
+
+def is_exporting() -> bool:
+    """Under a tracer or one of torch.func's transforms."""
+    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
+
+
+def roots(module: nn.Module) -> list[Any]:
+    """All that a call of it starts from."""
+    return [module, *(hooks for name, hooks in vars(every_module).items() if name.startswith("_global_forward"))]
+
+
+class Model:
+    """It holds its module weakly, and lets go of all else once the script has dropped that."""
+
+    def __init__(self, module: nn.Module, device: torch.device, tally: Tally, guarded: bool) -> None:
+        inner = module.module if isinstance(module, nn.DataParallel | DistributedDataParallel) else module
+        self.device, self.tally, self._guarded = device, tally, guarded
+        self._module, self._inner = weakref.ref(module, self._release), weakref.ref(inner)
+        self.compiled: Function | None = None  # the script's own `module.compile()`
+        self.call: Function = self.levered if inner is module else lambda *a, **k: self.module._call_impl(*a, **k)
+        self.layers: list[Layer] = []
+        self.notes: dict[str, Any] = {}  # each layer's own, by axis
+        self.state: Snapshot | None = None  # that this call began in, if it is known
+        self.trains = False  # the call in progress
+        self.is_proven = False  # by an audit, for all that it is now asked to do
+        self.thread = threading.get_ident()
+        self._chain: Call = self.plain
+        self._refused: set[str] = set()
+        self._states: list[Snapshot] = []
+        self._walks = float(_WALKS)
+        self._sites: set[tuple[Any, int, bool]] = set()  # calls that a backward pass has gone through
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    @property
+    def inner(self) -> Any:
+        """Inside DDP or DataParallel."""
+        return self._inner()
+
+    def _release(self, _: Any = None) -> None:
+        self.notes, self._states, self.state = {}, [], None
+
+    def plain(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (self.compiled if self.compiled and module is self.inner else module._call_impl)(*args, **kwargs)
+
+    def chain(self, layers: Sequence[Layer]) -> Call:
+        call: Call = self.plain
+        for layer in reversed(layers):
+            call = functools.partial(layer.call, self, call)
+        return call
+
+    def arrange(self, layers: Sequence[Layer]) -> None:
+        self.layers = sorted((each for each in layers if each.axis not in self._refused), key=lambda each: each.order)
+        if all(each.order is Order.AUDIT for each in self.layers):
+            self.layers = []
+        self._chain, self.is_proven = self.chain(self.layers), False
+        self.notes = {each.axis: self.notes[each.axis] for each in self.layers if each.axis in self.notes}
+        self.forget()
+
+    def refuse(self, axis: str, why: str) -> None:
+        """The lever leaves this model alone from now on."""
+        self.tally.aside(axis, why)
+        self.tally.acting.discard(axis)
+        self._refused.add(axis)
+        self.arrange(self.layers)
+
+    def forget(self) -> None:
+        """Drops the known states, and with them all that was recorded in one."""
+        self._states, self.state = [], None
+
+    def has_changed(self) -> bool:
+        """Whether this call is the first in its state, and another state came before."""
+        return self.state is not None and self.state.written is None and len(self._states) > 1
+
+    def recognise(self) -> Snapshot | None:
+        states = self._states
+        for at, state in enumerate(states):
+            if state.holds():
+                if at:
+                    states.insert(0, states.pop(at))
+                return state
+        return None
+
+    def _know_state(self) -> None:
+        self._walks = min(_WALKS, self._walks + 1 / _CALLS_PER_WALK)
+        self.state = self.recognise()
+        if self.state is None and self._walks >= 1:
+            self._walks -= 1
+            self.state = Snapshot(roots(self.inner), self.device.type)
+            self._states = [self.state, *self._states[: _STATES - 1]]
+
+    def enter(self, caller: FrameType, is_first_step: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call from the script. Levers act only if a backward pass has gone through an earlier one from that line.
+
+        So evaluation keeps the script's own arithmetic, even where the script forgets `eval()` or `no_grad()`.
+        """
+        if not self.layers:
+            return self.call(*args, **kwargs)
+        site, is_candidate = None, torch.is_grad_enabled() and not is_exporting()
+        if is_candidate:
+            site = caller.f_code, caller.f_lasti, self._module().training  # type: ignore[union-attr]
+        # A sweep sizes the first step as it will size the others. A real training begins with an audit anyway.
+        self.trains = site in self._sites or (is_candidate and is_first_step and not self._guarded)
+        try:
+            if self.trains:
+                self._know_state()
+            state = self.state
+            output = self._recovering(args, kwargs) if self._guarded else self.call(*args, **kwargs)
+            if self.trains and state and state.written is None:
+                state.settle()
+        finally:
+            self.trains = False
+        if site and site not in self._sites:
+            self._await_backward(site, output)
+        return output
+
+    def _recovering(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self.call(*args, **kwargs)
+        except torch.cuda.OutOfMemoryError:
+            if not any(each.order is Order.GRAPHS for each in self.layers):
+                raise
+        self.refuse("cuda_graphs", "the card ran out of memory beside the graphs")
+        return self.call(*args, **kwargs)
+
+    def _await_backward(self, site: tuple[Any, int, bool], output: Any) -> None:
+        def promote(_: Any) -> None:
+            # Gradients in eval mode are an attack's or an explanation's, unless the model knows no other mode.
+            if site not in self._sites and (site[2] or not any(training for *_, training in self._sites)):
+                self._sites.add(site)
+                self.is_proven = False
+
+        for tensor in batches.reachable_tensors(output):
+            if tensor.grad_fn:
+                tensor.grad_fn.register_prehook(promote)
+
+    def levered(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self._inner(), args, kwargs)
+
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`module` is the inner one, or DataParallel's replica of it."""
+        if not self.trains:
+            return self.plain(module, args, kwargs)
+        try:
+            return self._chain(module, args, kwargs)
+        except Exception as error:
+            if not self._guarded or isinstance(error, torch.cuda.OutOfMemoryError):
+                raise
+            why = reason(error)
+        output = self.plain(module, args, kwargs)  # which raises again if the fault is the script's own
+        for layer in self.layers:
+            if layer.order is not Order.AUDIT:
+                self.refuse(layer.axis, why)
+        return output

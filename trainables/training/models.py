@@ -1,0 +1,179 @@
+"""Finds the models: the outermost modules that the training calls."""
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data import get_worker_info
+
+from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.training.model import Layer, Model, Order, is_exporting
+from scalesweep.trainables.training.steps import Steps
+from scalesweep.trainables.training.tally import Tally
+
+# Module.__call__ goes through this attribute if it is set. Unlike `forward` or a hook, it is neither saved nor copied.
+_ENTRY = "_compiled_call_impl"
+_LOOKED_STEPS = 2  # after each new optimizer; while it lasts, every module's call costs a little
+_MOST_LOOKS = 16  # a script that keeps making short-lived models would never repay their audits
+
+
+class _Entry(staticmethod):
+    model: Model | None = None
+    compiled: Function | None = None
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # for the modules that copy all their attributes, as RNNs do
+
+
+class Models:
+    def __init__(self, device_type: str, steps: Steps, tally: Tally, guarded: bool) -> None:
+        self.on_new: list[Callable[[Model], None]] = []  # each is called before the model's first call
+        self.is_looking = False
+        self._device_type, self._steps, self._tally, self._guarded = device_type, steps, tally, guarded
+        self._all: list[Model] = []
+        self._layers: list[Layer] = []
+        self._inside = False
+        self._look_until, self._looks = 0, _MOST_LOOKS
+
+    @property
+    def all(self) -> list[Model]:
+        self._all = [model for model in self._all if model.module is not None]
+        return self._all
+
+    @contextlib.contextmanager
+    def layered(self, layer: Layer) -> Iterator[None]:
+        """Puts it around the training calls of every model, known or yet to come."""
+        try:
+            self._arrange([*self._layers, layer])
+            yield
+        finally:
+            self._arrange([each for each in self._layers if each is not layer])
+
+    def needs_auditor(self) -> bool:
+        return bool(self._layers) and all(layer.order is not Order.AUDIT for layer in self._layers)
+
+    def _arrange(self, layers: list[Layer]) -> None:
+        self._layers = layers
+        for model in self.all:
+            model.arrange(layers)
+
+    @contextlib.contextmanager
+    def within(self) -> Iterator[None]:
+        """For running a model's code from outside its own call: none of its parts is taken for another model."""
+        before, self._inside = self._inside, True
+        self._look()
+        try:
+            yield
+        finally:
+            self._inside = before
+            self._look()
+
+    def watch(self, patches: Patches) -> None:
+        patches.set(nn.Module, _ENTRY, None)
+        patches.callback(self._leave)
+        patches.add(self._steps.on_optimizer, self._look_again)
+        patches.add(self._steps.on_step, self._after_step)
+        self._look_again()
+
+        @patches.around(nn.Module, "compile")
+        def compile_in_place(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+            earlier = vars(module).get(_ENTRY)
+            original(module, *args, **kwargs)
+            compiled = vars(module)[_ENTRY]
+
+            def first_call(*args: Any, **kwargs: Any) -> Any:
+                if is_dynamo_compiling() or self._inside or not self.is_looking:
+                    return compiled(*args, **kwargs)
+                return self._meet(module, sys._getframe(2), args, kwargs)
+
+            vars(module)[_ENTRY] = entry = earlier if getattr(earlier, "model", None) else _Entry(first_call)
+            entry.compiled = compiled
+            if entry.model and entry.model.inner is module:
+                entry.model.compiled = compiled
+
+        @patches.around(nn.Module, "_replicate_for_data_parallel")
+        def replicate(original: Function, module: nn.Module) -> nn.Module:
+            """A replica starts with a copy of every attribute, and so would call the original's weights."""
+            replica = original(module)
+            if isinstance(entry := vars(replica).get(_ENTRY), _Entry):
+                del vars(replica)[_ENTRY]
+                if (model := entry.model) and model.inner is module:
+                    weakly = weakref.ref(replica)  # or its weights would stay until the next collection
+                    vars(replica)[_ENTRY] = lambda *args, **kwargs: model.run(weakly(), args, kwargs)
+            return replica
+
+    def _leave(self) -> None:
+        self.is_looking = False
+        for model in self.all:
+            for module in {model.module, model.inner}:
+                if compiled := vars(module).pop(_ENTRY).compiled:
+                    vars(module)[_ENTRY] = compiled
+            model.arrange([])
+
+    def _look_again(self) -> None:
+        self._looks -= not self.is_looking
+        if self._looks >= 0:
+            self.is_looking, self._look_until = True, self._steps.count + _LOOKED_STEPS
+            self._look()
+
+    def _after_step(self, skipped: bool) -> None:
+        if self.is_looking and self._steps.count >= self._look_until:
+            self.is_looking = False
+            self._look()
+
+    def _look(self) -> None:
+        def meet(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return module._call_impl(*args, **kwargs)
+            return self._meet(module, sys._getframe(2), args, kwargs)
+
+        setattr(nn.Module, _ENTRY, meet if self.is_looking and not self._inside else None)
+
+    def _meet(self, module: nn.Module, caller: Any, args: Any, kwargs: Any) -> Any:
+        own = getattr(vars(module).get(_ENTRY), "compiled", None)
+        weights = (each for each in module.parameters() if each.device.type == self._device_type)
+        # The backward pass runs a checkpointed part again, and a tracer's copy of the model is not the model.
+        is_passing = get_worker_info() or is_exporting() or self._steps.is_in_backward or hasattr(module, "_is_replica")
+        if is_passing or (weight := next(weights, None)) is None:
+            return (own or module._call_impl)(*args, **kwargs)
+        model = Model(module, weight.device, self._tally, self._guarded)
+        self._adopt(model)
+        return self._call(model, caller, args, kwargs)
+
+    def _adopt(self, model: Model) -> None:
+        def outer(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or self._inside or threading.get_ident() != model.thread:
+                return model.plain(model.module, args, kwargs)
+            return self._call(model, sys._getframe(2), args, kwargs)
+
+        def inner(*args: Any, **kwargs: Any) -> Any:
+            return model.plain(model.inner, args, kwargs) if is_dynamo_compiling() else model.levered(*args, **kwargs)
+
+        if earlier := getattr(vars(model.inner).get(_ENTRY), "model", None):  # it was called bare, before its wrapper
+            self._all.remove(earlier)
+        model.compiled = getattr(vars(model.inner).get(_ENTRY), "compiled", None)
+        for module, call in {model.inner: inner, model.module: outer}.items():
+            compiled = getattr(vars(module).get(_ENTRY), "compiled", None)
+            vars(module)[_ENTRY] = entry = _Entry(call)
+            entry.model, entry.compiled = model, compiled
+        if model.inner is not model.module and entry.compiled:
+            model.call = entry.compiled
+        self._all.append(model)
+        model.arrange(self._layers)
+        for action in self.on_new:
+            action(model)
+
+    def _call(self, model: Model, caller: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_looking:
+            with self.within():
+                return model.enter(caller, not self._steps.count, args, kwargs)
+        self._inside = True
+        try:
+            return model.enter(caller, False, args, kwargs)
+        finally:
+            self._inside = False

@@ -1,0 +1,176 @@
+"""The state that some code can reach, at one moment. Guards ask whether it still holds, and rehearsals put it back."""
+
+import contextlib
+import copy
+import ctypes
+import itertools
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from operator import attrgetter, getitem, is_
+from typing import Any
+
+import torch
+
+from scalesweep.trainables.training import chance
+from scalesweep.trainables.training.reach import ABSENT, Reach, is_scalar
+
+Place = tuple[Any, Any]  # a holder and a key in it
+WHOLE = object()  # as a key: the holder is a sequence, or its change cannot be placed more closely
+
+_NEEDS_GRADIENT = attrgetter("requires_grad")
+
+
+def checksum(content: Any) -> int:
+    """Of the bytes of an array, or of a tensor on the host."""
+    if isinstance(content, torch.Tensor):
+        dense = content.detach().resolve_conj().contiguous()
+        return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.nbytes else 0
+    return zlib.crc32(content.tobytes() if not content.flags.c_contiguous or content.dtype.kind in "mM" else content)
+
+
+def stamp(path: str | bytes) -> tuple[int, ...] | None:
+    """It changes whenever the file does."""
+    try:
+        status = os.stat(path)  # noqa: PTH116  (a Path would double the cost)
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def value_at(holder: Any, key: Any) -> Any:
+    return holder.get(key, ABSENT) if isinstance(holder, dict) else holder[key]
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    return now is before or (type(now) is type(before) and is_scalar(now) and is_scalar(before) and now == before)
+
+
+class Snapshot:
+    def __init__(self, roots: Iterable[Any], device: str | None = None, lengths: Iterable[int] = ()) -> None:
+        """Tensors on the `device` are known by their address, as a graph knows them. Others, by their content."""
+        self.reach = found = Reach(roots, lengths)
+        self.written: list[Place] | None = None  # by the code itself, once `settle` has seen it run
+        self._slots = [(holder, key, holder[key]) for holder, key in found.slots]
+        self._dicts = [(each, dict(each)) for each in found.dicts]
+        self._sequences = [(each, list(each)) for each in found.sequences]
+        self._flat, self._flat_copies = found.flat, list(map(copy.copy, found.flat))
+        self.placed = [each for each in found.tensors if each.device.type == device or not each.is_cpu]
+        placed = set(map(id, self.placed))
+        self.contents = [*found.arrays, *(each for each in found.tensors if id(each) not in placed)]
+        self._addresses, self._needs = self._placement()
+        self._checksums, self._probed = list(map(checksum, self.contents)), self._probe()
+        self._arrange()
+
+    def _arrange(self) -> None:
+        """As columns, so that a check runs no Python for each value."""
+        scalars = [slot for slot in self._slots if is_scalar(slot[2])]
+        objects = [slot for slot in self._slots if not is_scalar(slot[2])]
+        self._scalars, self._objects = ([[slot[at] for slot in each] for at in range(3)] for each in (scalars, objects))
+        self._sized = [each for each, _ in (*self._dicts, *self._sequences)]
+        self._sizes = [len(before) for _, before in (*self._dicts, *self._sequences)]
+        self._filled = [each for each, before in self._sequences if before]
+        self._members = [member for _, before in self._sequences for member in before]
+
+    def _placement(self) -> tuple[list[int], list[bool]]:
+        return list(map(torch.Tensor.data_ptr, self.placed)), list(map(_NEEDS_GRADIENT, self.placed))
+
+    def _probe(self) -> list[Any]:
+        return [*(probe.read() for probe in self.reach.probes), *map(stamp, self.reach.files)]
+
+    def holds(self, contents: bool = True) -> bool:
+        """Whether nothing has changed. Without `contents`, the numbers inside arrays and tensors are not read."""
+        holders, keys, values = self._objects
+        scalar_holders, scalar_keys, scalars = self._scalars
+        try:
+            return (
+                list(map(len, self._sized)) == self._sizes
+                and all(map(is_, map(getitem, holders, keys), values))
+                and list(map(getitem, scalar_holders, scalar_keys)) == scalars
+                and (all(map(is_, itertools.chain(*self._filled), self._members)) or self._has_equal_members())
+                and self._flat == self._flat_copies
+                and self._placement() == (self._addresses, self._needs)
+                and (not self._probed or self._probe() == self._probed)
+                and (not contents or list(map(checksum, self.contents)) == self._checksums)
+            )
+        except Exception:  # a key is gone, or a number has become an array
+            return False
+
+    def _has_equal_members(self) -> bool:
+        return all(map(_is_same, itertools.chain(*self._filled), self._members))
+
+    def outline(self) -> int:
+        """The same for states that differ only in their numbers, and so most likely run the same lines."""
+        switches = sum(hash((key, value)) for _, key, value in self._slots if isinstance(value, bool | str | None))
+        return hash((switches, len(self._slots), sum(self._sizes), sum(self._needs)))
+
+    def changes(self) -> list[Place]:
+        """Where the state differs. What is written inside a tensor on the device is not seen."""
+        found = {
+            (id(holder), key): (holder, key)
+            for holder, key, before in self._slots
+            if not _is_same(value_at(holder, key), before)
+        }
+        for holder, earlier in self._dicts:
+            for key in holder.keys() | earlier.keys():
+                if not _is_same(holder.get(key, ABSENT), earlier.get(key, ABSENT)):
+                    found[id(holder), key] = holder, key
+        wholes = [each for each, was in self._sequences if len(each) != len(was) or not all(map(_is_same, each, was))]
+        wholes += [each for each, was in zip(self._flat, self._flat_copies, strict=True) if each != was]
+        wholes += [each for each, was in zip(self.contents, self._checksums, strict=True) if checksum(each) != was]
+        wholes += [each for each, was in zip(self.placed, self._addresses, strict=True) if each.data_ptr() != was]
+        wholes += [each for each, was in zip(self.reach.probes, self._probed, strict=False) if each.read() != was]
+        return [*found.values(), *((each, WHOLE) for each in wholes)]
+
+    def settle(self) -> None:
+        """Call it after the code has run once. What that wrote is no longer watched, since it will write it again."""
+        self.written = self.changes()
+        places = {(id(holder), key) for holder, key in self.written}
+        holders = {id(holder) for holder, key in self.written if key is WHOLE}
+        stale = {id(before) for holder, key, before in self._slots if (id(holder), key) in places}
+        self._slots = [slot for slot in self._slots if (id(slot[0]), slot[1]) not in places]
+        kept = {id(value) for _, _, value in self._slots}
+        self._dicts = [(each, was) for each, was in self._dicts if len(each) == len(was)]
+        self._sequences = [(each, was) for each, was in self._sequences if id(each) not in holders]
+        self.placed = [each for each in self.placed if id(each) in kept or id(each) not in stale]
+        self._addresses, self._needs = self._placement()
+        self._arrange()
+
+    def earlier(self, sequence: Any) -> list[Any] | None:
+        return next((before for each, before in self._sequences if each is sequence), None)
+
+    @contextlib.contextmanager
+    def rewinding(self, *generators: torch.Generator) -> Iterator[None]:
+        """Puts all back afterwards, the content of tensors and the random generators too. It must still hold."""
+        tensors = [(each, each.data, each.data.clone()) for each in self.reach.tensors]
+        arrays = [(each, each.copy()) for each in self.reach.arrays if each.flags.writeable]
+        try:
+            with chance.kept(*generators):
+                yield
+        finally:
+            if any(tensor.is_cuda for tensor, _, _ in tensors):
+                torch.cuda.synchronize()  # the code may have run on another stream
+            for tensor, data, content in tensors:
+                if tensor.data_ptr() != data.data_ptr():
+                    tensor.data = data
+                if not torch.equal(data, content):
+                    data.copy_(content)
+            for array, content in arrays:
+                array[...] = content
+            self._restore()
+
+    def _restore(self) -> None:
+        values = {(id(holder), key): before for holder, key, before in self._slots}
+        values |= {(id(holder), key): was for holder, earlier in self._dicts for key, was in earlier.items()}
+        wholes = {id(each): was for each, was in (*self._sequences, *zip(self._flat, self._flat_copies, strict=True))}
+        probed = {id(probe): was for probe, was in zip(self.reach.probes, self._probed, strict=False)}
+        for holder, key in self.changes():
+            if key is not WHOLE and (id(holder), key) in values:
+                holder[key] = values[id(holder), key]
+            elif key is not WHOLE:
+                del holder[key]
+            elif id(holder) in wholes and hasattr(holder, "clear"):
+                holder.clear()
+                (getattr(holder, "extend", None) or holder.update)(wholes[id(holder)])
+            elif id(holder) in probed and holder.write:
+                holder.write(probed[id(holder)])

@@ -1,0 +1,46 @@
+"""A running training, as levers see it. A trial and `apply` make the same one."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.training.loaders import Loaders
+from scalesweep.trainables.training.models import Models
+from scalesweep.trainables.training.steps import Steps
+from scalesweep.trainables.training.tally import Tally
+
+
+class Training:
+    def __init__(self, device: str, guarded: bool = True, may_split: Callable[[type], bool] = lambda _: False) -> None:
+        """
+        Args:
+            guarded: what is learned matters. In a sweep it does not, and the point's workers or data are measured
+                even where a real training must not use them.
+            may_split: whether a class of stream may be read by another number of workers.
+        """
+        self.device, self.guarded, self.may_split = device, guarded, may_split
+        self.shard: dict[str, int] = {}  # this process's `rank` and `world_size`, where no process group says so yet
+        self.tally, self.steps, self.loaders = Tally(), Steps(), Loaders()
+        self.models = Models(device, self.steps, self.tally, guarded)
+        self.audit_every: int | None = None  # uses of a lever; None in a timed trial, whose window must not hold one
+        self.overflows: deque[Any] = deque(maxlen=64)  # of the latest steps under a gradient scaler
+        self.objections: dict[str, str] = {}  # of audits, by axis
+        self.is_preparing = False  # an audit has run since this was last reset
+        self.audited: list[float] = []  # the largest relative error of a gradient or an update, in each audit
+
+    def watch(self, patches: Patches) -> None:
+        patches.add(self.steps.on_step, lambda _: self.tally.close_step())
+        for part in (self.steps, self.models, self.loaders):
+            part.watch(patches)
+
+    def is_audit_due(self, uses: int) -> bool:
+        """Of a lever that changes rounding. One comes early, when the fresh weights have begun to move."""
+        return not uses or bool(self.audit_every and (uses == 256 or uses % self.audit_every == 0))
+
+    def all_weights(self) -> list[torch.Tensor]:
+        """With those that are frozen."""
+        known = [weight for model in self.models.all for weight in model.module.parameters()] + self.steps.weights
+        return list({id(weight): weight for weight in known}.values())
