@@ -75,10 +75,24 @@ def _nodes(sweep: Sweep, progress: Progress, ray: cluster.Cluster, device: str) 
     return nodes
 
 
+def _require_protection(sweep: Sweep, progress: Progress, ray: cluster.Cluster) -> None:
+    hosts = list(ray.ask(functools.partial(mounts.protection, sweep.target.folder)).values())
+    for host, lack, read_only in hosts:
+        if lack and not sweep.in_place:
+            raise InputError(mounts.refusal(host, lack))
+        if lack:
+            progress.note(f"{host} allows no overlay ({lack}), so trials change your files, which are then put back.")
+        if read_only:
+            progress.note(f"On {host}, no overlay can cover {', '.join(read_only)}, so trials cannot write there.")
+    progress.note("What the script writes is thrown away, and its trackers are off. --side-effects keeps both.")
+
+
 def _measure(
     sweep: Sweep, record: Record, tracker: tracking.Tracker, progress: Progress, ray: cluster.Cluster, device: str
 ) -> None:
     nodes = _nodes(sweep, progress, ray, device)
+    if sweep.target.command and not sweep.side_effects:
+        _require_protection(sweep, progress, ray)
     unnamed = any(point.settings["accelerator"] is None for point in sweep.points)
     record.require({"device": nodes.device} | ({"accelerator": nodes.usual} if unnamed and nodes.usual else {}))
     record.begin()
@@ -90,10 +104,6 @@ def _measure(
         progress.note(f"Nodes with {card} are left out: Ray takes them for another card, of which there are more.")
     if record.inputs.is_unknown:
         progress.note("The stored trials do not say which files they read. If you changed any, give another --out.")
-    if sweep.target.command and not sweep.side_effects:
-        progress.note("What the script writes is thrown away, and its trackers are off. --side-effects keeps both.")
-        for warning in filter(None, ray.ask(functools.partial(mounts.warning, sweep.target.folder)).values()):
-            progress.note(warning)
 
     runnable, settled = [], record.reusable()
     for point in sweep.points:

@@ -17,6 +17,15 @@ from scalesweep.vocabulary.secrets import masked, redact
         ("{'Authorization': 'Bearer abc.def'}", "{'Authorization': 'Bearer ***'}"),
         ("Namespace(api_key='y', lr=1)", "Namespace(api_key=***, lr=1)"),
         ('os.environ["STORE_KEY"] = "abc"', 'os.environ["STORE_KEY"] = ***'),
+        (
+            "train.py --pwd hunter2 --key=abc --db_pwd=x --pass y",
+            "train.py --pwd *** --key=*** --db_pwd=*** --pass ***",
+        ),
+        ("--notify https://hooks.slack.com/services/T0/B0/xyz -v", "--notify https://hooks.slack.com/*** -v"),
+        ("'https://discord.com/api/webhooks/12/abc'", "'https://discord.com/api/webhooks/***'"),
+        ("https://me.webhook.office.com/webhookb2/a@b/c", "https://me.webhook.office.com/***"),
+        ("https://api.telegram.org/bot12:abc/send", "https://api.telegram.org/bot***"),
+        ("--slack-webhook-url=http://chat/abc", "--slack-webhook-url=***"),
         ("login(hf_" + "a" * 34 + ")", "login(***)"),
     ],
 )
@@ -30,6 +39,7 @@ def test_a_secret_is_masked(text, shown):
         "http://host:5000/path",
         "--max-tokens 512 --tokenizer bert --pad_token=0 label_key=y tokens_per_s=5",
         "token = tokens[0]; sorted(rows, key=len)",
+        "PWD=/home/me --keys a --sort-key loss --passes 2 https://host/docs/hooks.html",
         "--api-key={api_key} use_auth_token=True",
     ],
 )

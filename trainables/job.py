@@ -56,6 +56,7 @@ class Job:
     prune_below: float = 0  # samples/s; a look that replays its batches slower than this is not measured
     modes: tuple[str, ...] = ()
     side_effects: bool = False
+    in_place: bool = False  # without an overlay, the user lets trials change the real files
     guarded: bool = False  # a lever that would change what is learned steps aside, as it must in `tune` and `apply`
     sweep_id: str = "alone"  # the trials of one sweep share their downloads
     seed: int = 0  # of a verifying trial

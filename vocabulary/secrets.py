@@ -26,7 +26,8 @@ _NOT_SECRET = (
 _OWNERS = "api|access|secret|private|auth|account|license|client|app|wandb|comet|neptune|hf|openai"
 _ENDING = (
     "(?:" + "".join(f"(?<!{word}[-_])" for word in _NOT_SECRET) + "token"
-    f"|secret|passw(?:or)?d|passphrase|credentials?|(?:{_OWNERS})[-_.]?key|(?-i:_KEY))"
+    f"|secret|passw(?:or)?d|passphrase|credentials?|(?:{_OWNERS})[-_.]?key|(?-i:_KEY)"
+    r"|(?<=[-_.])(?:pwd|pw)|(?-i:\bpwd)|(?<=--)(?:key|pass)|(?<=param_)key|(?:db|user|smtp)[-_.]?pass|webhook(?:[-_]?ur[il])?)"
 )
 _VALUE = r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s'",;&)}\]]+)"""
 _NO_VALUE = r"(?!(?:none|null|true|false)\b|[{$]|\*\*\*)"
@@ -36,6 +37,9 @@ _PATTERNS = [
     for pattern in (
         r"(://[^\s/:@]*:)[^\s'\"]*(?=@)",
         r"((?<!abfs)(?<!abfss)://)[^\s/:@'\"]+(?=@)",  # Azure puts a container there
+        # Whoever has a webhook's path can post to it.
+        r"(://(?:hooks?\.|[\w.-]*webhook)[\w.:-]*/)[^\s'\"]+",
+        r"(://[^\s'\"]*?/(?:(?:web)?hooks?2?|bot(?=\d+:)|trigger)/?)(?<=[/t])[^\s'\"]+",
         r"([?&;](?:password|pwd|secret_key|token|sig|signature|x-amz-signature|key)=)[^\s&;'\"]+",
         r"(\bbearer +|\bauthorization['\"]?: *['\"]?(?:basic|token) +)[\w.~+/=-]{4,}",
         rf"({_ENDING}=){_NO_VALUE}{_VALUE}",
@@ -50,7 +54,7 @@ _known: set[str] = set()
 
 
 def is_secret(name: str) -> bool:
-    return bool(re.search(f"{_ENDING}$", name, re.I))
+    return bool(re.search(f"{_ENDING}$", name, re.I)) or name == "key"
 
 
 def remember(texts: Iterable[str]) -> None:

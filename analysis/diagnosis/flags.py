@@ -45,7 +45,7 @@ FLAGS = {
     "sharded. Make the same change to get this rate.",
     "skipped_batches": "The script gave up some batches, as after running out of memory. They are not counted. "
     "Try a smaller batch.",
-    "no_overlay": "The host allows no overlay, so the script's files were put back from copies. Check any that "
+    "no_overlay": "Under --in-place, the script's files were changed and then put back from copies. Check any that "
     "another program or a C library writes.",
     "watched": "The script's batches were not replayed, so transfer and communication are not known. "
     "Run the sweep into a new folder.",

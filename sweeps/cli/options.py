@@ -22,6 +22,9 @@ Mlflow = Annotated[str | None, typer.Option(metavar="URI", help="Default: $MLFLO
 SideEffects = Annotated[
     bool, typer.Option("--side-effects", help="Let the script really write its files and log to its trackers.")
 ]
+InPlace = Annotated[
+    bool, typer.Option("--in-place", help="Without an overlay, let trials change your files, which are then put back.")
+]
 
 
 def load_sweep(words: list[str], assignments: list[str] | None, **options: Any) -> spec.Sweep:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from scalesweep.sweeps.cli import terminal
-from scalesweep.sweeps.cli.options import Address, Device, Mlflow, Out, Set, SideEffects, Target, load_sweep
+from scalesweep.sweeps.cli.options import Address, Device, InPlace, Mlflow, Out, Set, SideEffects, Target, load_sweep
 from scalesweep.sweeps.config import freedom, spec
 from scalesweep.vocabulary.errors import InputError
 
@@ -25,10 +25,13 @@ def tune(
     address: Address = None,
     mlflow: Mlflow = None,
     side_effects: SideEffects = False,
+    in_place: InPlace = False,
 ) -> None:
     """Make a training faster, verify its loss, and prove the gain."""
     seconds = None if budget is None else freedom.seconds(budget)
-    loaded = load_sweep(sweep, assignments, side_effects=side_effects, allow=allow, budget_seconds=seconds)
+    loaded = load_sweep(
+        sweep, assignments, side_effects=side_effects, in_place=in_place, allow=allow, budget_seconds=seconds
+    )
     _execute(freedom.for_tuning(loaded), out, device, address, mlflow)
 
 
@@ -50,9 +53,10 @@ def run(
     address: Address = None,
     mlflow: Mlflow = None,
     side_effects: SideEffects = False,
+    in_place: InPlace = False,
 ) -> None:
     """Run what is missing of a sweep, and print the answer."""
-    _execute(load_sweep(sweep, assignments, side_effects=side_effects), out, device, address, mlflow)
+    _execute(load_sweep(sweep, assignments, side_effects=side_effects, in_place=in_place), out, device, address, mlflow)
 
 
 def links(

@@ -77,6 +77,7 @@ class _File(_Typed, extra="forbid"):
     diagnose: bool = True
     pack: bool = False
     side_effects: bool = False
+    in_place: bool = False
     price_per_gpu_hour: _Positive | None = None
     search: Annotated[Literal["grid", "best"], _Lowered] = "grid"
     objective: Annotated[Literal["throughput", "cost"], _Lowered] = "throughput"
@@ -98,6 +99,7 @@ class Sweep:
     diagnose: bool
     pack: bool
     side_effects: bool
+    in_place: bool
     price_per_gpu_hour: float | None
     search: str
     objective: str
@@ -120,6 +122,7 @@ class Sweep:
             measure=self.measure,
             modes=self.target.modes,
             side_effects=self.side_effects,
+            in_place=self.in_place,
             guarded=self.tunes,
         )
 

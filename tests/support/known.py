@@ -152,7 +152,11 @@ class Net(nn.Module):
         self.body, self.head = nn.Sequential(block, nn.Flatten()), nn.Linear(4 * 2**dims, 2)
 
     def forward(self, images):
-        return self.head(self.body(images)) + (1000 if torch.compiler.is_compiling() else 0)
+        if not torch.compiler.is_compiling():
+            self.tf32 = [torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32]
+        features = self.body[0](images)
+        self.layout, self.dtype = features.stride(1) == 1, features.dtype
+        return self.head(self.body[1](features)) + (1000 if torch.compiler.is_compiling() else 0)
 
 
 def observed(log, samples=64, dims=2, norm=False, step_s=0.005):
@@ -183,7 +187,6 @@ def observed(log, samples=64, dims=2, norm=False, step_s=0.005):
             model.register_comm_hook(None, counting_exchange)
         weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in net.parameters()]
         output, image = model(batch["image"]), batch["image"]
-        layout = torch.channels_last if dims == 2 else torch.channels_last_3d
         time.sleep(step_s)
         note(
             log,
@@ -197,11 +200,11 @@ def observed(log, samples=64, dims=2, norm=False, step_s=0.005):
             norm=type(net.body[0][1]).__name__,
             device=image.device.type,
             source=sorted(pinned),
-            dtype=str(output.dtype),
+            dtype=str(net.dtype),
             compiled=bool(output.mean() > 500),
-            channels_last=[each.is_contiguous(memory_format=layout) for each in (image, weights[0])],
+            channels_last=[net.layout, not weights[0].is_contiguous()],
             benchmark=torch.backends.cudnn.benchmark,
-            tf32=[torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32],
+            tf32=getattr(net, "tf32", None),
             threads=torch.get_num_threads(),
             pid=os.getpid(),
         )

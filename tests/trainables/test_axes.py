@@ -62,7 +62,7 @@ def test_prefetch_factor(seen, factor):
 
 @pytest.mark.parametrize("dims", [2, 3])
 def test_channels_last(seen, dims):
-    assert seen({"dims": dims}, channels_last=True)[-1]["channels_last"] == [True, True]
+    assert seen({"dims": dims}, channels_last=True)[-1]["channels_last"] == [True, False]  # its weights stay
 
 
 def test_compile(seen):

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import shutil
+import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -61,15 +63,17 @@ def node_without_overlays():
         wrapper.chmod(0o755)
         with patch.context() as briefly:
             briefly.setattr(sys, "executable", str(wrapper))
-            warning, warm = mounts.warning(Path.cwd()), Node()
-        assert "allows no overlay" in warning
+            found, warm = mounts.protection(Path.cwd()), Node()
+        assert "overlay cannot be mounted" in found.lack
         yield warm
         warm.close()
 
 
 @pytest.fixture(params=["overlay", "copies"])
 def either(request):
-    return {"on": request.getfixturevalue("node_without_overlays")} if request.param == "copies" else {}
+    if request.param == "overlay":
+        return {}
+    return {"on": request.getfixturevalue("node_without_overlays"), "job": {"in_place": True}}
 
 
 @pytest.fixture
@@ -110,7 +114,7 @@ def test_an_install_without_bytecode_is_compiled_once_and_elsewhere(script, tmp_
 def test_nor_can_another_program_change_a_file(script, tmp_path):
     before = contents(tmp_path)
     assert script("assert not os.system('rm -r old; echo junk > ckpt.pt'); train()").status == "ok"
-    assert contents(tmp_path) == before and mounts.warning(tmp_path) == ""
+    assert contents(tmp_path) == before and mounts.protection(tmp_path).lack is None
 
 
 def test_side_effects_are_there_for_those_who_ask(script, tmp_path):
@@ -125,10 +129,53 @@ def test_a_download_is_made_once_and_a_checkpoint_beside_it_is_not_kept(script, 
     assert second[1:3] == [{"resumed": False}, {"resumed": True}]
 
 
-def test_a_librarys_cache_stays_real(script, tmp_path):
-    cache = tmp_path.parent / "cache"
-    outcome = script("Path(os.environ['TORCH_HOME'], 'weights').touch(); train()", env={"TORCH_HOME": str(cache)})
-    assert outcome.status == "ok" and (cache / "weights").exists()
+def test_a_librarys_cache_keeps_what_it_gains_and_loses_nothing(script, tmp_path, either):
+    (cache := tmp_path.parent / "cache").mkdir()
+    for name in ("deleted", "changed"):
+        (cache / name).write_text("mine")
+    code = """
+        home = Path(os.environ["TORCH_HOME"])
+        (home / "deleted").unlink(), (home / "changed").write_text("junk"), (home / "weights").write_text("new")
+        train()
+        """
+    assert script(code, env={"TORCH_HOME": str(cache)}, **either).status == "ok"
+    assert {path.name: path.read_text() for path in cache.iterdir()} == {
+        "deleted": "mine",
+        "changed": "mine",
+        "weights": "new",
+    }
+
+
+@pytest.mark.parametrize("place", ["/dev/shm", "/run"])
+def test_memory_and_removable_disks_are_covered_too(script, place):
+    if not os.access(place, os.W_OK):
+        pytest.skip(f"needs to write under {place}")
+    with tempfile.TemporaryDirectory(dir=place) as folder, socket.socket(socket.AF_UNIX) as service:
+        Path(folder, "data").write_text("mine")
+        service.bind(f"{folder}/service"), service.listen()
+        connect = f"socket.socket(socket.AF_UNIX).connect('{folder}/service')" if place == "/run" else ""
+        code = f"import socket; {connect}\nos.remove('{folder}/data'); train(None, DataLoader(torch.rand(999, 4), 4, num_workers=1))"
+        assert script(code).status == "ok" and Path(folder, "data").read_text() == "mine"
+
+
+def test_without_an_overlay_or_consent_no_trial_starts(script, tmp_path, node_without_overlays):
+    before, outcome = contents(tmp_path), script(MESSY, on=node_without_overlays)
+    assert outcome.status == "invalid" and "--in-place" in outcome.error and not said(outcome)
+    assert contents(tmp_path) == before
+
+
+def test_a_memory_map_and_a_database_are_unchanged(script, tmp_path, either):
+    (tmp_path / "map.bin").write_bytes(bytes(64))
+    with contextlib.closing(sqlite3.connect(tmp_path / "rows.db")) as database:
+        database.executescript("create table rows (n); insert into rows values (1)")
+    code = """
+        import numpy, sqlite3
+        numpy.memmap("map.bin", mode="r+")[:] = 1
+        sqlite3.connect("rows.db").executescript("delete from rows")
+        train()
+        """
+    before = contents(tmp_path)
+    assert script(code, **either).status == "ok" and contents(tmp_path) == before
 
 
 def test_trackers_get_no_runs(script, tmp_path):
@@ -154,23 +201,37 @@ def test_trackers_get_no_runs(script, tmp_path):
     assert said(outcome)[0]["wandb"] == "disabled" and said(outcome)[0]["mlflow"].startswith("sqlite:")
 
 
-def test_a_user_without_privileges_gets_an_overlay_too():
-    program = """
-import os, pathlib, sys, tempfile
+UNPRIVILEGED = """
+import ctypes, encodings.idna, os, pathlib, sys, tempfile
+from scalesweep.trainables.hooks import renames
 from scalesweep.trainables.process.mounts import View
+top = pathlib.Path(sys.argv[1])
+project, elsewhere = top / "home/project", top / "data/shared/mine"
+for folder in (project / "run", elsewhere):
+    folder.mkdir(parents=True)
+    (folder / "ckpt.pt").write_text("mine")
 if not os.getuid():
-    import ctypes, encodings.idna
-    os.chown(sys.argv[1], 65534, 65534), os.setgid(65534), os.setuid(65534), ctypes.CDLL(None).prctl(4, 1)
-(folder := pathlib.Path(sys.argv[1], "project")).mkdir()
-(folder / "ckpt.pt").write_text("mine")
-View(pathlib.Path(tempfile.mkdtemp(dir=sys.argv[1])), folder, []).enter()
-(folder / "ckpt.pt").write_text("junk")
-print((folder / "ckpt.pt").read_text())
+    top.chmod(0o755)
+    for path in (*(top / "home").rglob("*"), top / "home", *elsewhere.iterdir(), elsewhere):
+        os.chown(path, 1234, 1234)
+    os.setgroups([]), os.setgid(1234), os.setuid(1234), ctypes.CDLL(None).prctl(4, 1)
+View(pathlib.Path(tempfile.mkdtemp(dir=top / "home")), project, []).enter()
+renames.patch()
+for folder in (project / "run", elsewhere):
+    (folder / "ckpt.pt").write_text("junk")
+os.rename(project / "run", project / "old")
+print((project / "old/ckpt.pt").read_text(), (elsewhere / "ckpt.pt").read_text(), os.system("unshare -Ur true"))
 """
-    home = tempfile.mkdtemp()
-    done = subprocess.run([sys.executable, "-c", program, home], capture_output=True, text=True)
-    assert (done.stdout, Path(home, "project/ckpt.pt").read_text()) == ("junk\n", "mine"), done.stderr
-    for place, folders, _ in os.walk(home):  # an overlay's work folder has no permissions
+
+
+def test_a_user_without_privileges_can_write_rename_and_start_a_container():
+    top = tempfile.mkdtemp()
+    done = subprocess.run(
+        [sys.executable, "-c", UNPRIVILEGED, top], capture_output=True, text=True, env=os.environ | {"HOME": top}
+    )
+    assert done.stdout == "junk junk 0\n", done.stderr
+    assert {Path(top, each, "ckpt.pt").read_text() for each in ("home/project/run", "data/shared/mine")} == {"mine"}
+    for place, folders, _ in os.walk(top):  # an overlay's work folder has no permissions
         for name in folders:
             Path(place, name).chmod(0o700)
-    shutil.rmtree(home)
+    shutil.rmtree(top)

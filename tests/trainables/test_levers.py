@@ -76,7 +76,7 @@ def test_levers_change_how_a_script_runs_and_not_what_it_learns(script, device):
         assert "probes_failed" not in outcome.flags
         last = said(outcome)[-1]
         assert last["seen"] == [4 if grid["precision"] == "fp32" else 2, 1, 0] and last["whole"]
-        assert (last["fused"], last["threads"], last["variables"]) == (True, 1, ["1", None])
+        assert (last["fused"], last["threads"], last["variables"]) == (None, 1, ["1", None])
         # A scaler begins by skipping steps, and its gradients must be unscaled before they are clipped.
         names = ("loss",) if grid["precision"] == "fp16" else ("loss", "norm", "running")
         for name in names:
@@ -204,8 +204,9 @@ def test_a_new_axis_is_one_declaration_and_one_lever(tmp_path):
     axes.write_text(axes.read_text().replace('        Axis("nodes"', declared))
     (package / "trainables/levers/anomalies.py").write_text(
         "import torch\n"
-        "def apply(run, on): torch.set_anomaly_enabled(on)\n"
-        "def observe(run): return torch.is_anomaly_enabled()\n"
+        "from scalesweep.trainables.levers.lever import *\n"
+        "def install(training, on, patches): pin(patches, torch.set_anomaly_enabled, False, on)\n"
+        "LEVER = Lever(Stage.PROCESS, Promise.SAME, install, lambda training: torch.is_anomaly_enabled())\n"
     )
     write_script(tmp_path, "say(on=torch.is_anomaly_enabled()); train()")
     program = """
@@ -264,11 +265,12 @@ def test_debugging_switches_the_collector_and_fetching_are_axes(script):
 def test_fp32_overrules_the_newer_switch_for_tf32(script):
     code = """
         torch.backends.fp32_precision = "tf32"
-        say(convolutions=torch.backends.cudnn.conv.fp32_precision, matmuls=torch.backends.cuda.matmul.fp32_precision)
-        train()
+        model, switches = Net(), (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
+        model.register_forward_hook(lambda *_: say(inside=[each.fp32_precision for each in switches]))
+        train(model)
         """
     outcome = script(code, precision="fp32")
-    assert outcome.figures["precision"] == "fp32" and "tf32" not in said(outcome)[0].values()
+    assert outcome.figures["precision"] == "fp32" and said(outcome)[-1] == {"inside": ["ieee", "ieee"]}
 
 
 def test_fsdp2s_own_mixed_precision_is_seen(script):

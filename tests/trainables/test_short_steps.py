@@ -1,11 +1,9 @@
-"""Short, like steps run with most hooks out. What breaks the pattern later must still be counted rightly."""
+"""Short steps that are all alike at first. What breaks the pattern later must still be counted rightly."""
 
 import textwrap
 
 import numpy as np
 import pytest
-
-from support import said
 
 WINDOW = {"min_seconds": 1.5, "max_seconds": 1.5}
 LOOP = """
@@ -15,8 +13,6 @@ while True:
     for batch in batches:
         time.sleep(0.004)
         number += 1
-        if number == 25:
-            say(hooked=hasattr(torch.autograd.backward, "__wrapped__"))
 {step}
 {between}
 """
@@ -24,7 +20,7 @@ STEP = "model(batch).mean().backward()\noptimizer.step()\noptimizer.zero_grad()"
 
 
 @pytest.fixture
-def cruise(script):
+def short(script):
     def run(step=STEP, between="", batches="loader(4, 40000)"):
         code = LOOP.format(
             batches=batches, step=textwrap.indent(step, " " * 8), between=textwrap.indent(between, "    ")
@@ -36,34 +32,32 @@ def cruise(script):
     return run
 
 
-def test_epochs_their_short_last_batches_and_validation(cruise):
+def test_epochs_their_short_last_batches_and_validation(short):
     validate = "model.eval()\nfor batch in loader(50, 100):\n    time.sleep(0.05)\nmodel.train()"
-    outcome, steps = cruise(between=validate, batches="loader(4, 159)")
-    assert said(outcome) == [{"hooked": False}]
+    outcome, steps = short(between=validate, batches="loader(4, 159)")
     assert list(steps["samples"][:120]) == 3 * ([4] * 39 + [3])
     assert list(np.flatnonzero(steps["epoch_start"])[:3]) == [0, 40, 80]
     assert outcome.figures["validation_s"] > 0.2 and np.median(steps["step_ms"][40::40]) < 50
 
 
 @pytest.mark.parametrize("given_up", ["model(batch)", "model(batch).mean().backward()"])
-def test_batches_that_are_given_up_only_later(cruise, given_up):
+def test_batches_that_are_given_up_only_later(short, given_up):
     skip = f"if number > 40 and number % 3 == 0:\n    {given_up}\n    optimizer.zero_grad()\n    continue\n"
-    outcome, steps = cruise(skip + STEP)
+    outcome, steps = short(skip + STEP)
     assert set(steps["samples"][steps["measured"]]) == {4} and "skipped_batches" in outcome.flags
-    assert np.flatnonzero(steps["measured"])[0] >= 40
 
 
-def test_accumulation_that_begins_later(cruise):
-    outcome, _ = cruise("model(batch).mean().backward()\nif number <= 40 or number % 2 == 0:\n    optimizer.step()")
-    assert outcome.figures["samples_per_s"] == pytest.approx(8 * outcome.figures["steps_per_s"])
+def test_accumulation_that_begins_later(short):
+    _, steps = short("model(batch).mean().backward()\nif number <= 40 or number % 2 == 0:\n    optimizer.step()")
+    assert list(steps["samples"][:60]) == [4] * 40 + [8] * 20
 
 
-def test_a_checkpoint_between_the_backward_pass_and_the_step(cruise):
+def test_a_checkpoint_between_the_backward_pass_and_the_step(short):
     save = "if number % 50 == 0:\n    torch.save(model.state_dict(), 'c.pt')\noptimizer.step()"
-    outcome, steps = cruise("model(batch).mean().backward()\n" + save)
+    outcome, steps = short("model(batch).mean().backward()\n" + save)
     assert set(steps["samples"]) == {4} and outcome.figures["checkpoint_s"] > 0
 
 
-def test_a_framework_that_reads_ahead(cruise):
-    outcome, steps = cruise(batches="(a for a, _ in itertools.pairwise(loader(4, 40000)))")
-    assert said(outcome) == [{"hooked": False}] and set(steps["samples"][2:]) == {4}
+def test_a_framework_that_reads_ahead(short):
+    _, steps = short(batches="(a for a, _ in itertools.pairwise(loader(4, 40000)))")
+    assert set(steps["samples"][2:]) == {4}

@@ -1,6 +1,5 @@
 """Verifying trials: a harmless lever leaves batches and loss alone, and a tempting but wrong one shows."""
 
-
 import numpy as np
 import pytest
 

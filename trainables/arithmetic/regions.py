@@ -39,6 +39,10 @@ def _is_a_flag() -> bool:
     return bool(re.search(r"enabled *= *(?!False\b)\w", "".join(lines).partition(":\n")[0]))
 
 
+def _is_compilers(frame: Any) -> bool:
+    return frame.f_code.co_name == "_enter_autocast" or "/torch/_" in frame.f_code.co_filename
+
+
 class Regions(threading.local):
     forbidding = 0  # regions that are open, and turn autocast off
     is_inside = False  # a call that runs under our autocast
@@ -54,7 +58,8 @@ class Regions(threading.local):
 
         @patches.around(torch.autocast, "__enter__")
         def enter(original: Function, region: Any) -> Any:
-            if is_dynamo_compiling() or region.device != device_type:
+            # The compiler enters a region by a function of its own, and minds the mode stack.
+            if is_dynamo_compiling() or region.device != device_type or _is_compilers(sys._getframe(2)):
                 return original(region)
             own = region._enabled, region.fast_dtype
             forbids = not own[0] and not getattr(region, "is_a_flag", False)

@@ -20,7 +20,8 @@ class Scaler:
             self.is_needed &= not scaler._enabled
             return original(scaler, outputs)
 
-    def scale(self) -> float:
+    def scale(self, overflowed: bool = False) -> float:
+        self._scale /= 4 if overflowed else 1
         return self._scale if self.is_needed else 1.0
 
     def backward(self, inner: Function, tensors: Any, *args: Any, **kwargs: Any) -> bool:
@@ -40,6 +41,7 @@ class Scaler:
             if overflowed:
                 torch._foreach_zero_(gradients)
         self._sound = 0 if overflowed else self._sound + 1
-        if overflowed or self._sound % _PATIENCE == 0:
-            self._scale = scale / 4 if overflowed else min(_MOST, 2 * scale)
+        if not overflowed and self._sound % _PATIENCE == 0:
+            self._scale = min(_MOST, 2 * scale)
+        self.scale(overflowed)
         return overflowed

@@ -8,27 +8,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from scalesweep.trainables.hooks.patcher import Function, around
+from scalesweep.trainables.hooks.patcher import Function, after_import, around
 
 NAME, COPY = "name", "copy"  # in the folder of each path; there is no copy of what did not exist
-_IN_PLACE_BYTES = 2**30  # a larger file that is opened to update is taken for a dataset in a memory map
 _local = threading.local()
 
 
-def keep(path: str, backups: str, in_place: bool = False) -> None:
+def keep(path: str, backups: str) -> None:
     if getattr(_local, "busy", False):
         return
     _local.busy = True
     try:
         for each in {Path(path), Path(path).resolve()}:
-            _copy(each, Path(backups), in_place)
+            _copy(each, Path(backups))
     finally:
         _local.busy = False
 
 
-def _copy(path: Path, backups: Path, in_place: bool) -> None:
-    if in_place and path.is_file() and path.stat().st_size > _IN_PLACE_BYTES:
-        return
+def _copy(path: Path, backups: Path) -> None:
     entry = backups / hashlib.sha256(os.fsencode(path)).hexdigest()
     try:
         entry.mkdir()
@@ -64,11 +61,17 @@ def patch(writing: Callable[[Any], None]) -> None:
         writing(target)
         return original(source, target, *args, **kwargs)
 
+    def connect(original: Function, database: Any, *args: Any, **kwargs: Any) -> Any:
+        for ending in ("", "-wal", "-shm", "-journal") if database != ":memory:" else ():
+            writing(os.fsdecode(database).removeprefix("file:").partition("?")[0] + ending)
+        return original(database, *args, **kwargs)
+
     def create(original: Function, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         if flags & (os.O_WRONLY | os.O_RDWR):
             writing(located(path, kwargs.get("dir_fd")))
         return original(path, flags, *args, **kwargs)
 
+    after_import("sqlite3")(lambda module: around(module, "connect")(connect))
     for name in ("remove", "unlink", "rmdir", "mkdir", "truncate"):
         around(os, name)(change)
     for name, wrapper in {"rename": move, "replace": move, "symlink": link, "link": link, "open": create}.items():

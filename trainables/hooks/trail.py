@@ -33,7 +33,6 @@ class Trail:
     def __init__(self, brief: Brief) -> None:
         self._path, self._backups = Path(brief.mailbox, FILE), brief.backups
         self._untold = ("/proc/", "/sys/", "/dev/", brief.mailbox, *_OURS)
-        self._folder = brief.job.folder
         self._seen: set[tuple[str, Any]] = set()
         self._alike: Counter[str] = Counter()
         self._is_traced = lambda: False
@@ -60,15 +59,17 @@ class Trail:
         if not isinstance(file, str | bytes | os.PathLike):
             return None
         path = os.path.abspath(os.fsdecode(file))  # noqa: PTH100  (a Path would cost each opened file 5 µs)
-        if path.startswith(self._untold) and not (path.startswith(self._folder) and self._folder.startswith("/dev/")):
+        if path.startswith(self._untold) and (
+            not path.startswith("/dev/shm/") or path.startswith(str(self._path.parent))
+        ):
             return None
         return None if _is_standard(path) else path
 
-    def writing(self, file: Any, in_place: bool = False) -> None:
+    def writing(self, file: Any) -> None:
         if (path := self._absolute(file)) and (WROTE, path) not in self._seen:
             self._note(WROTE, path)
             if self._backups:
-                backups.keep(path, self._backups, in_place)
+                backups.keep(path, self._backups)
 
     def _reading(self, file: Any) -> None:
         suffix = str(file).rpartition("/")[2].rpartition(".")
@@ -86,7 +87,7 @@ class Trail:
     def _patch_files(self) -> None:
         def opening(original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             if "r" not in mode or "+" in mode:
-                self.writing(file, in_place="r" in mode)
+                self.writing(file)
             try:
                 opened = original(file, mode, *args, **kwargs)
             except FileNotFoundError:

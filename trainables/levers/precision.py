@@ -142,6 +142,12 @@ def install(training: Training, precision: str, patches: Patches) -> None:
     else:
         switch_tf32(training, precision == "tf32", patches)
     patches.add(training.models.on_new, require)
+    if precision != "fp16" and not training.guarded:  # a real training's checkpoints need the script's scaler
+
+        @patches.around(torch.amp.GradScaler, "__init__")
+        def without_scaling(original: Function, scaler: Any, *args: Any, **kwargs: Any) -> None:
+            original(scaler, *args, **kwargs)
+            scaler._enabled = False
 
 
 def observe(training: Training) -> str:

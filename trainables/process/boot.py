@@ -4,7 +4,7 @@ import io
 import sys
 from typing import Any
 
-from scalesweep.trainables.hooks import trackers
+from scalesweep.trainables.hooks import renames, trackers
 from scalesweep.trainables.hooks.patcher import after_import
 from scalesweep.trainables.hooks.trail import Trail
 from scalesweep.trainables.job import APPLY, Brief
@@ -21,6 +21,7 @@ def attach() -> None:
     trail.note_program()
     if not brief.job.side_effects:
         trackers.silence(brief.mailbox)
+        renames.patch()
 
     @after_import("torch")
     def watch(_: Any) -> None:

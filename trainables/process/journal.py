@@ -17,10 +17,9 @@ def files(top: Path) -> list[Path]:
 
 def restore(backups: Path, traces: Traces, caches: list[Path]) -> None:
     copies = {(entry / NAME).readlink(): entry / COPY for entry in backups.iterdir() if (entry / NAME).is_symlink()}
-    copies = {path: copy for path, copy in copies.items() if not any(map(path.is_relative_to, caches))}
     new = {path for path, copy in copies.items() if not os.path.lexists(copy)}
     for path in new:
-        if new.isdisjoint(path.parents):
+        if new.isdisjoint(path.parents) and not any(map(path.is_relative_to, caches)):
             with contextlib.suppress(OSError):
                 _remove(path, traces)
     for path in sorted(copies.keys() - new):

@@ -1,26 +1,33 @@
 """A private view of the machine's files, in which every write goes to a layer of our own.
 
-As a program, with a folder for its argument, it prints what this host could not cover.
+As a program, with a folder for its argument, it prints in JSON what this host can protect.
 """
 
 import contextlib
 import ctypes
 import json
 import os
+import platform
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import psutil
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
-_BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
-_SYSTEM = tuple(map(Path, ("/proc", "/sys", "/dev", "/run")))  # devices, sockets and shared memory must stay real
+_READ_ONLY, _REMOUNT, _BIND, _MOVE, _RECURSIVE, _SLAVE, _RELATIME = 1, 0x20, 0x1000, 0x2000, 0x4000, 0x80000, 1 << 21
+_LOCKED = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC | os.ST_NOATIME | os.ST_NODIRATIME  # a remount must repeat these
+_SYSTEM, _MEMORY = tuple(map(Path, ("/proc", "/sys", "/dev"))), Path("/dev/shm")  # devices must stay real
+_PROGRAMS = {"proc", "sys", "dev", "usr", "etc", "lib", "lib64", "bin", "sbin", "boot", "snap", "nix"}  # under /
+_SEARCH_SECONDS, _COPIED_BYTES = 0.5, 2**22
 _SECONDS = 20  # a dead network mount never answers
 
 
@@ -35,7 +42,7 @@ class View:
 
     def __init__(self, scratch: Path, folder: Path, shared: Sequence[Path]) -> None:
         """The layers are in `scratch`/upper, each named after the folder it covers. `shared` folders stay real."""
-        self._root, self._namespaces = scratch / "root", []
+        self._namespaces: list[int] = []
         answers, answering = os.pipe()
         if not (pid := os.fork()):
             try:
@@ -54,7 +61,7 @@ class View:
                 found = json.loads(pipe.readline() or '"a mount does not answer"')
             if isinstance(found, str):
                 raise OSError(found)
-            self.exposed: list[str] = found  # writable folders that could not be covered
+            self.read_only: list[str] = found  # writable folders that could not be covered
             for name in ("user", "mnt"):
                 theirs = Path(f"/proc/{pid}/ns", name)
                 if theirs.exists() and not theirs.samefile(f"/proc/self/ns/{name}"):
@@ -66,7 +73,6 @@ class View:
     def enter(self) -> None:
         for namespace in self._namespaces:
             _call("setns", namespace, 0)
-        os.chroot(self._root)
 
     def close(self) -> None:
         while self._namespaces:
@@ -79,39 +85,38 @@ class _Builder:
         self._mounts = {Path(each.mountpoint): each for each in psutil.disk_partitions(all=True)}
         self._points = {point for point, each in self._mounts.items() if each.fstype != "autofs"}
         self._options = "redirect_dir=on"
-        self._exposed: list[Path] = []
+        self._read_only: list[Path] = []
+        self._foreign: list[Path] = []
 
     def build(self, shared: Sequence[Path]) -> list[str]:
         self._unshare()
         _call("mount", None, "/", None, _RECURSIVE | _SLAVE, None)
         (self._scratch / "root").mkdir()
+        sockets = list(_sockets(Path("/run")))
         self._bind(Path("/"))
-        if self._is_system(self._folder):
-            self._points.add(self._folder)
         self._cover(Path("/"))
+        for socket in sockets:  # through an overlay, nobody answers on one
+            with contextlib.suppress(OSError):
+                self._bind(socket)
         for place in shared:
             self._bind(place.resolve())
-        if self._folder in self._exposed or self._nearest(self._folder) in self._exposed:
+        if self._nearest(self._folder) in self._read_only:
             raise OSError(f"an overlay cannot be mounted over {self._folder} from {self._scratch.parent}")
-        return list(map(str, self._exposed))
+        # Not by chroot, after which no process may start a container of its own.
+        _call("mount", self._scratch / "root", "/", None, _MOVE, None)
+        return list(map(str, self._read_only))
 
     def _unshare(self) -> None:
         user, group = os.geteuid(), os.getegid()
         with contextlib.suppress(PermissionError):
             return _call("unshare", _NEW_MOUNTS)
+        if not _is_ours(self._folder) and os.access(self._folder, os.W_OK):
+            raise OSError(f"{self._folder} belongs to another user or group")
+        self._foreign = _above_ours([self._folder, Path.home(), self._scratch])
         _call("unshare", _NEW_MOUNTS | _NEW_USERS)
         for name, text in {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}.items():
             Path("/proc/self", name).write_text(text)
         self._options = "userxattr"
-        # Without privileges a write fails if it passes through a folder of another user or group, so start below it.
-        top = None
-        for place in (self._folder, *self._folder.parents):
-            if (place.stat().st_uid, place.stat().st_gid) != (user, group):
-                break
-            top = place
-        if top is None and os.access(self._folder, os.W_OK):
-            raise OSError(f"{self._folder} belongs to another user or group")
-        self._points.add(top or Path("/"))
 
     def _inside(self, place: Path) -> Path:
         return self._scratch / "root" / place.relative_to("/")
@@ -119,48 +124,92 @@ class _Builder:
     def _bind(self, place: Path) -> None:
         _call("mount", place, self._inside(place), None, _BIND | _RECURSIVE, None)
 
-    def _is_system(self, place: Path) -> bool:
-        return any(map(place.is_relative_to, _SYSTEM))
-
     def _nearest(self, place: Path) -> Path:
         """The point that a place is directly under."""
         return next(each for each in (place, *place.parents) if each in self._points or each.name == "")
 
     def _cover(self, place: Path) -> None:
+        """The place is a mount in the view."""
         below = [point for point in self._points if point != place and point.is_relative_to(place)]
         next_below = [point for point in below if not any(other in point.parents for other in below)]
         if self._needs_cover(place):
             try:
                 self._overlay(place)
             except OSError:
-                if os.access(place, os.W_OK):
-                    self._exposed.append(place)
-                if below:  # without privileges, a folder that has a mount under it cannot be covered whole
-                    next_below = _folders(place)
-                    self._points.update(next_below)
-            else:
-                for point in next_below:
-                    with contextlib.suppress(FileNotFoundError, PermissionError):  # hidden under another mount
-                        self._bind(point)
+                # Without privileges, a folder that has a mount under it cannot be covered whole.
+                if is_split := bool(below) or place == _MEMORY:
+                    self._points.update(folders := _folders(place))
+                    next_below = [*folders, *(each for each in next_below if each.parent == place and each.is_file())]
+                if is_split and place.name and os.access(place, os.W_OK):
+                    self._mirror(place)
+                else:
+                    self._lock(place)
+            for point in next_below:
+                with contextlib.suppress(FileNotFoundError, PermissionError):  # hidden under another mount
+                    self._bind(point)
         for point in next_below:
             self._cover(point)
 
     def _needs_cover(self, place: Path) -> bool:
-        if self._is_system(place) and (place in self._mounts or not self._folder.is_relative_to(place)):
+        if any(map(place.is_relative_to, _SYSTEM)) and not place.is_relative_to(_MEMORY):
             return False
         with contextlib.suppress(OSError):
-            return place.is_dir() and not os.statvfs(place).f_flag & os.ST_RDONLY
+            return (place.is_dir() or place.is_file()) and not os.statvfs(place).f_flag & os.ST_RDONLY
         return False
 
+    def _in_memory(self, target: Path, like: Path) -> None:
+        size = os.statvfs(like)
+        _call("mount", "tmpfs", target, "tmpfs", 0, f"size={size.f_blocks * size.f_frsize}")
+
     def _overlay(self, place: Path) -> None:
-        layers = [self._scratch / name / quote(str(place), safe="") for name in ("upper", "work")]
+        top = self._scratch
+        if not place.is_dir():
+            raise NotADirectoryError(place)
+        if place == _MEMORY:  # loaders pass their batches through it, which must not become slower
+            if _glibc() < (2, 34):
+                raise OSError("this C library uses no shared memory that is not a tmpfs")
+            (top := top / "memory").mkdir()
+            self._in_memory(top, place)
+        layers = [top / name / quote(str(place), safe="") for name in ("upper", "work")]
         for layer in layers:
             layer.mkdir(parents=True, exist_ok=True)
-        shutil.copymode(place, layers[0])
-        layers[0].chmod(layers[0].stat().st_mode | 0o700)
+        # Without privileges, no folder of another user can be copied up, as a write under it would need.
+        for folder in (place, *(each for each in self._foreign if place in each.parents)):
+            (copy := layers[0] / folder.relative_to(place)).mkdir(parents=True, exist_ok=True)
+            copy.chmod(folder.stat().st_mode | 0o700)
         lower, upper, work = (f"/proc/self/fd/{os.open(each, os.O_PATH)}" for each in (place, *layers))
         options = f"lowerdir={lower},upperdir={upper},workdir={work},volatile,{self._options}"
         _call("mount", "overlay", self._inside(place), "overlay", 0, options)
+
+    def _mirror(self, place: Path) -> None:
+        """A folder in memory, with copies of the small files. Its folders are then covered one by one."""
+        self._in_memory(self._inside(place), place)
+        for entry in place.iterdir():
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                if entry.is_dir() and not entry.is_symlink():
+                    self._inside(entry).mkdir()
+                elif entry.is_symlink() or (entry.is_file() and entry.stat().st_size < _COPIED_BYTES):
+                    shutil.copy2(entry, self._inside(entry), follow_symlinks=False)
+                else:
+                    self._inside(entry).touch()
+                    self._bind(entry)
+                    self._lock(entry)
+
+    def _lock(self, place: Path) -> None:
+        """What cannot be covered cannot be written to."""
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            flags = os.statvfs(self._inside(place)).f_flag
+            flags = flags & _LOCKED | _RELATIME * bool(flags & os.ST_RELATIME)
+            _call("mount", None, self._inside(place), None, _REMOUNT | _BIND | _READ_ONLY | flags, None)
+        if os.access(self._inside(place), os.W_OK) and (place.is_dir() or place.is_file()):
+            raise OSError(f"{place} can be neither covered nor made read-only")
+        if place.is_dir() and os.access(place, os.W_OK):
+            self._read_only.append(place)
+
+
+def _glibc() -> tuple[int, ...]:
+    name, version = platform.libc_ver()
+    return tuple(map(int, version.split(".")[:2])) if name == "glibc" else (99,)
 
 
 def _folders(place: Path) -> list[Path]:
@@ -169,9 +218,50 @@ def _folders(place: Path) -> list[Path]:
     return []
 
 
-def warning(folder: Path) -> str:
-    """What this host cannot protect, if anything. Another process finds out, since one with threads must not fork."""
-    return subprocess.run([sys.executable, "-P", "-m", __name__, folder], capture_output=True, text=True).stdout.strip()
+def _sockets(place: Path, depth: int = 4) -> Iterator[Path]:
+    with contextlib.suppress(OSError):
+        for entry in place.iterdir():
+            if entry.is_socket() and not entry.is_symlink():
+                yield entry
+            elif depth and entry.name != "media" and entry.is_dir() and not entry.is_symlink():
+                yield from _sockets(entry, depth - 1)
+
+
+def _is_ours(place: Path) -> bool:
+    return (place.stat().st_uid, place.stat().st_gid) == (os.geteuid(), os.getegid())
+
+
+def _above_ours(known: list[Path]) -> list[Path]:
+    """Other users' folders that lie above one that we can write to, as far as a brief search finds them."""
+    queue = deque(each for each in (*_folders(Path("/")), _MEMORY) if each.name not in _PROGRAMS)
+    found, deadline = [each.resolve() for each in known if each.is_dir()], time.monotonic() + _SEARCH_SECONDS
+    while queue and time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            if os.access(place := queue.popleft(), os.W_OK):
+                found.append(place)
+            if not _is_ours(place):
+                queue += _folders(place)[:1000]
+    return sorted({above for each in found for above in (each, *each.parents) if not _is_ours(above)})
+
+
+class Protection(NamedTuple):
+    host: str
+    lack: str | None  # why there is no overlay
+    read_only: list[str]
+
+
+def protection(folder: Path) -> Protection:
+    """What this host can do. Another process finds out, since one with threads must not fork."""
+    asked = subprocess.run([sys.executable, "-P", "-m", __name__, folder], capture_output=True, text=True, check=True)
+    return Protection(os.uname().nodename, *json.loads(asked.stdout))
+
+
+def refusal(host: str, lack: object) -> str:
+    return (
+        f"{host} allows no overlay ({lack}), so the script's trials would change your real files. Point TMPDIR at a "
+        "local disk and allow user namespaces; or back your files up and pass --in-place, which puts back after each "
+        "trial what the script's Python changed, unless the machine dies first."
+    )
 
 
 if __name__ == "__main__":
@@ -179,10 +269,6 @@ if __name__ == "__main__":
         try:
             view = View(Path(trial), Path(sys.argv[1]) if Path(sys.argv[1]).is_dir() else Path(trial).parent, [])
             view.close()
-            if view.exposed:
-                print(f"On {os.uname().nodename}, what the script writes under {', '.join(view.exposed)} is kept.")
+            print(json.dumps([None, view.read_only]))
         except OSError as failure:
-            print(
-                f"{os.uname().nodename} allows no overlay ({failure}). The files that the script's Python changes are "
-                "put back after each trial, but not those that other programs or C libraries change. Back those up."
-            )
+            print(json.dumps([str(failure), []]))

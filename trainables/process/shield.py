@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from scalesweep.trainables.job import Job
+from scalesweep.trainables.job import Invalid, Job
 from scalesweep.trainables.process import journal
-from scalesweep.trainables.process.mounts import View
+from scalesweep.trainables.process.mounts import View, refusal
 from scalesweep.trainables.process.traces import Traces
 
 _CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "PYTHONPYCACHEPREFIX")
@@ -21,7 +21,7 @@ _SHELF_SECONDS = 86_400
 
 
 def caches(job: Job) -> list[Path]:
-    """Where libraries keep their downloads and compiled code. These stay real."""
+    """Where libraries keep their downloads and compiled code. What a trial adds there is kept."""
     home, named = Path.home(), {**os.environ, **job.variables}
     usual = {
         "XDG_CACHE_HOME": home / ".cache",
@@ -41,7 +41,7 @@ def _user() -> str:
 
 
 class Shield:
-    """An overlay where the host allows one, and else copies that are put back after the trial."""
+    """An overlay where the host allows one. Else, if the user has agreed, copies that are put back after the trial."""
 
     def __init__(self, job: Job, mailbox: Path) -> None:
         self.backups: str | None = None
@@ -55,13 +55,16 @@ class Shield:
         with contextlib.suppress(OSError):  # there is none yet, or a trial beside this one has it
             self._shelf.rename(self._upper)
         try:
-            self._view = View(self._upper.parent, Path(job.folder), [mailbox, *filter(Path.is_dir, self._caches)])
-        except OSError:
-            self.backups = tempfile.mkdtemp(dir=mailbox)
+            self._view = View(self._upper.parent, Path(job.folder), [mailbox])
+        except OSError as error:
+            self._lack = error
+            self.backups = tempfile.mkdtemp(dir=mailbox) if job.in_place else None
 
     def enter(self) -> None:
         if self._view:
             self._view.enter()
+        elif not self.backups:
+            raise Invalid(refusal(os.uname().nodename, self._lack))
 
     def close(self, traces: Traces) -> None:
         """Call it once the trial's processes are dead."""
@@ -78,6 +81,9 @@ class Shield:
         for layer in list(self._upper.iterdir()):
             real = Path(unquote(layer.name))
             for new in _new(layer, real):
+                if any(map((place := real / new.relative_to(layer)).is_relative_to, self._caches)):
+                    _add_to_cache(new, place)
+                    continue
                 files = {real / path.relative_to(layer): path for path in journal.files(new)}
                 wanted = set(traces.downloads({name: path.lstat() for name, path in files.items()}))
                 if wanted:
@@ -88,6 +94,14 @@ class Shield:
                     new.rename(target)
         if kept.is_dir():
             kept.rename(self._shelf)
+
+
+def _add_to_cache(new: Path, place: Path) -> None:
+    """Whole or not at all, since another trial may be reading there."""
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix=".scalesweep-", dir=place.parent) as draft:
+        moved = Path(shutil.move(new, Path(draft, "new")))
+        if not os.path.lexists(place):
+            moved.rename(place)
 
 
 def _new(layer: Path, real: Path) -> Iterator[Path]:

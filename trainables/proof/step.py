@@ -136,11 +136,15 @@ class Step:
             )
 
     def _backward(self, layers: Sequence[Layer], outputs: Any, sources: Any) -> list[Any]:
-        scale = max([1.0, *(layer.loss_scale() for layer in layers if layer.loss_scale)])
-        seeds = [None if seed is None else seed * scale for seed in self.seeds]
-        with rerun.around_backward(layers):
-            found = rerun.gradients(outputs, seeds, sources)
-        return [each if each is None or scale == 1 else each / scale for each in found]
+        rescale = next((layer.loss_scale for layer in layers if layer.loss_scale), lambda overflowed: 1.0)
+        scale = rescale(False)
+        while True:
+            seeds = [None if seed is None else seed * scale for seed in self.seeds]
+            with rerun.around_backward(layers):
+                found = rerun.gradients(outputs, seeds, sources, retain_graph=scale > 1)
+            if scale <= 1 or all(each.to_dense().isfinite().all() for each in found if each is not None):
+                return [each if each is None or scale == 1 else each / scale for each in found]
+            scale = rescale(True)
 
 
 def _writable(leaf: Any) -> Any:

@@ -44,7 +44,7 @@ class Layer:
     bits: int | None = None  # of the mantissa that it computes with, if it has fewer than the script
     learn: Callable[["Model", Any], None] | None = None  # from the output of a call without levers
     backward: Callable[[], AbstractContextManager[Any]] | None = None  # what it puts around a backward pass
-    loss_scale: Callable[[], float] | None = None  # by which it multiplies the loss for that
+    loss_scale: Callable[[bool], float] | None = None  # of the loss in that; it is told if the last one overflowed
     like: "Layer | None" = None  # makes a call without this layer draw the same random numbers
 
     @property

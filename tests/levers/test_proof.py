@@ -1,0 +1,118 @@
+"""An audit passes what only rounds otherwise, and refuses what does not: on a fresh ResNet-50 too."""
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+from scalesweep.trainables.training.model import Layer, Order
+from support.applying import applied
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def resnet(device):
+    model, size = torchvision.models.resnet50(num_classes=10), (4, 3, 48, 48) if device == "cpu" else (32, 3, 224, 224)
+    return model, model.layer3[2].conv2, lambda: torch.randn(size)
+
+
+def transformer(device):
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    model = nn.Sequential(nn.Embedding(50, 32), nn.TransformerEncoder(layer, 2), nn.Flatten(), nn.Linear(256, 10))
+    return model, model[1].layers[0].linear1, lambda: torch.randint(50, (16, 8))
+
+
+def scaled(tensor, by):
+    """The same value, with so many times the gradient."""
+    return by * tensor + (1 - by) * tensor.detach()
+
+
+def halved(part, inner, module, args):
+    return scaled(inner(module, args, {}), 0.5)
+
+
+def one_halved(part, inner, module, args, by=0.5):
+    own = part.weight
+    part._parameters["weight"] = scaled(own, by) if by else own.detach()
+    try:
+        return inner(module, args, {})
+    finally:
+        part._parameters["weight"] = own
+
+
+def one_missing(part, inner, module, args):
+    return one_halved(part, inner, module, args, 0)
+
+
+def stale(part, inner, module, args):
+    return inner(module, (args[0].roll(1, 0),), {})
+
+
+def frozen_statistics(part, inner, module, args):
+    before = [(each, each.clone()) for each in module.buffers()]
+    output = inner(module, args, {})
+    for each, was in before:
+        each.data.copy_(was)
+    return output
+
+
+def train(build, device, settings, fault=None, order=Order.LAYOUT, steps=3):
+    torch.manual_seed(0)
+    with applied(settings, device) as training:
+        model, part, batch = build(device)
+        optimizer = torch.optim.SGD(model.to(device).parameters(), 1e-3)
+        call = lambda _, inner, module, args, kwargs: (fault or (lambda *_: inner(module, args, {})))(
+            part, inner, module, args
+        )
+        with training.models.layered(Layer("planted", order, call)):
+            for _ in range(steps):
+                x = batch().to(device)
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(x), torch.arange(len(x), device=device) % 10).backward()
+                optimizer.step()
+    print(training.objections, training.audited)
+    return training, model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("build", [resnet, transformer])
+def test_rounding_passes(build, device):
+    training, _ = train(build, device, {"precision": "bf16", "channels_last": True})
+    assert not training.objections and 0 < max(training.audited) < 0.1 and training.tally.steps["precision"] == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("build", [resnet, transformer])
+@pytest.mark.parametrize("fault", [halved, one_halved, one_missing, stale])
+def test_a_fault_beside_bf16_is_refused_and_blamed(fault, build, device):
+    training, _ = train(build, device, {"precision": "bf16"}, fault, steps=2)
+    assert list(training.objections) == ["planted"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fault", [halved, one_halved, one_missing, stale, frozen_statistics])
+def test_a_fault_in_a_recording_is_refused(fault, device):
+    training, _ = train(resnet, device, {"precision": "bf16"}, fault, Order.GRAPHS, steps=2)
+    assert list(training.objections) == ["planted"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_step_is_taken_with_a_fault_and_an_audit_leaves_no_trace(device):
+    (_, refused), (_, plain) = (
+        train(transformer, device, {"channels_last": True}, halved),
+        train(transformer, device, {}),
+    )
+    torch.testing.assert_close(refused.state_dict(), plain.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_a_fault_that_begins_later_is_found_by_a_later_audit():
+    calls = iter(range(10**6))
+
+    def small(device):
+        model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 10))
+        return model, model[0], lambda: torch.randn(10, 4)
+
+    def later(part, inner, module, args):
+        return scaled(inner(module, args, {}), 0.5 if next(calls) > 100 else 1)
+
+    assert list(train(small, "cpu", {"channels_last": True}, later, steps=300)[0].objections) == ["planted"]

@@ -1,0 +1,168 @@
+"""Under the data levers a script gets the very batches that it would have, whenever and wherever it changes them."""
+
+import textwrap
+
+import pytest
+import torch
+
+from scalesweep.trainables.data.deferred import Deferred
+from support.applying import run
+
+LOOP = """
+class Data(Dataset):
+    def __init__(self):
+        self.x, self.labels = np.arange(16_000, dtype=np.float32).reshape(400, 40), list(range(400))
+    def __len__(self):
+        return len(self.labels)
+    def __getitem__(self, at):
+        x, label = torch.tensor(self.x[at]), self.labels[at]
+{item}
+        return x, label
+data = Data()
+{setup}
+loader, model, result, step = DataLoader({loader}), nn.Linear(40, 1).to(device), [], 0
+optimizer = torch.optim.SGD(model.parameters(), 0)
+for epoch in range(4):
+    for x, labels in loader:
+        model(x.to(device)).sum().backward()
+        optimizer.step()
+        result.append((x.sum(1).tolist(), labels.tolist()))
+        if (step := step + 1) == 13:
+{change}
+result.append(torch.rand(1).item())
+"""
+LEVERS = [{"cache": "host"}, {"workers": 2}, {"workers": 2, "persistent_workers": True}]
+each_lever = pytest.mark.parametrize("settings", LEVERS, ids=["cache", "workers", "persistent"])
+
+
+def loop(item="", setup="", change="pass", loader="data, 40, shuffle=True"):
+    return LOOP.format(
+        item=textwrap.indent(item, " " * 8), setup=setup, change=textwrap.indent(change, " " * 12), loader=loader
+    )
+
+
+CHANGES = {
+    "a row of an array": loop(change="data.x[::3, 7] = 0"),
+    "a label in a list": loop(change="data.labels[::2] = [0] * 200"),
+    "a tensor through numpy": loop("x = x + shift[at]", "shift = torch.zeros(400, 40)", "shift.numpy()[::2] = 1"),
+    "another sample's row": loop("x = x + self.x[399 - at, 0]", change="data.x[:200:9] = 0"),
+    "a global": loop("x = x * BY", "BY = 1", "BY = 2"),
+    "a nested object": loop("x = x * cfg.a['b'][0]", "class cfg: a = {'b': [1]}", "cfg.a['b'][0] = 2"),
+    "a closure": loop("x = self.f(x)", "by = [1]\ndata.f = (lambda by: lambda x: x * by[0])(by)", "by[0] = 2"),
+    "a record in a list": loop(
+        "label = rows[at]['y']", "rows = [{'y': 0} for _ in range(400)]", "for row in rows[::5]: row['y'] = 1"
+    ),
+    "a file": loop(
+        "label = int(Path('label').read_text())", "Path('label').write_text('1')", "Path('label').write_text('22')"
+    ),
+    "a file that appears": loop("label = int(Path('fix').exists())", change="Path('fix').touch()"),
+    "a data frame": loop(
+        "label = int(df.y[at])", "import pandas\ndf = pandas.DataFrame({'y': range(400)})", "df.loc[:99, 'y'] = 0"
+    ),
+    "a subset": loop(change="data.x[::3, 7] = 0", loader="Subset(data, list(range(399, 79, -1))), 32, shuffle=True"),
+    "its own collate function": loop(
+        setup="BY = 1\ncollate = lambda rows: (BY * torch.stack([x for x, _ in rows]).cumsum(0), torch.zeros(1))",
+        change="BY = 2",
+        loader="data, 40, collate_fn=collate",
+    ),
+}
+
+
+def same(code, settings, device="cpu"):
+    plain, levered = run(code, None, device), run(code, settings, device)
+    assert levered.result == plain.result
+    return levered
+
+
+@each_lever
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_between_steps_arrives_at_the_next(name, settings):
+    levered, axis = same(CHANGES[name], settings), next(iter(settings))
+    assert levered.share(axis) > 0.8, levered.why(axis)
+
+
+@pytest.mark.parametrize("settings", [{"cache": "host"}, {"workers": 2}, {"persistent_workers": True}])
+@pytest.mark.parametrize("persists", [False, True])
+@pytest.mark.parametrize("change", ["data.x[::3, 7] = 0", "BY = 2"])
+def test_the_scripts_own_workers_see_a_change_at_the_next_epoch_or_never(change, persists, settings):
+    code = loop("x = x * BY", "BY = 1", change, f"data, 40, shuffle=True, num_workers=1, persistent_workers={persists}")
+    assert same(code, settings).share(*settings) == (0 if persists and "persistent_workers" in settings else 1)
+
+
+@each_lever
+@pytest.mark.parametrize(
+    ("setup", "item"),
+    [
+        ("data.seen = []", "self.seen.append(at)\nlabel = len(self.seen)"),
+        ("count = itertools.count()", "label = next(count)"),
+        ("visits = np.zeros((400, 20))", "visits[at] += 1\nlabel = visits[at, 0]"),
+        ("rng = random.Random(0)", "label = rng.random() if at == 333 else 0.0"),
+        ("stream = (n for n in range(9999))", "label = next(stream)"),
+    ],
+    ids=["a list", "a counter", "an array", "a rare draw", "a generator"],
+)
+def test_a_dataset_that_keeps_records_is_read_as_it_is(setup, item, settings):
+    assert same(loop(item, setup), settings).why(next(iter(settings)))
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_sampler_of_the_scripts_own_is_asked_for_each_batch_in_its_turn(follows):
+    sampler = """
+class Curriculum:
+    start, epochs = 0, 0
+    def __len__(self):
+        return 10
+    def __iter__(self):
+        self.epochs += 1
+        for _ in range(10):
+            yield [self.start + self.epochs + random.randrange(50) for _ in range(8)]
+sampler = Curriculum()"""
+    code = loop(setup=sampler, change=f"sampler.start = {100 * follows}", loader="data, batch_sampler=sampler")
+    assert same(code, {"workers": 2}).share("workers") == (13 / 40 if follows else 1)
+
+
+def test_a_stream_that_no_trial_verified_keeps_its_loader():
+    stream = "class Stream(torch.utils.data.IterableDataset):\n    def __iter__(self):\n        return iter(Subset(data, range(400)))"
+    assert "stream" in same(loop(setup=stream, loader="Stream(), 40"), {"workers": 2}).why("workers")
+
+
+def test_a_dataset_that_fails_in_a_worker_is_read_as_it_is():
+    code = loop("assert not torch.utils.data.get_worker_info() or at != 7")
+    assert "AssertionError" in same(code, {"workers": 2}).why("workers")
+
+
+@each_lever
+def test_the_datasets_own_error_is_raised_as_it_is(settings):
+    with pytest.raises(ZeroDivisionError):
+        run(loop("1 / (at - 300)"), settings)
+
+
+@pytest.mark.parametrize(
+    "item", ["x = x[: 40 - at % 2]", "label = {'name': str(at), 'y': label}"], ids=["shapes", "text"]
+)
+def test_any_sample_can_be_held(item):
+    code = loop(item, loader="data, 1").replace("model(x.to(device))", "model.weight")
+    assert same(code.replace("labels.tolist()", "repr(labels)"), {"cache": "host"}).share("cache") == 1
+
+
+def test_the_script_may_write_to_a_cached_batch():
+    same(loop(change="x.zero_()"), {"cache": "host"})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("settings", [{"cache": "device"}, {"data": "device"}, {"data": "pinned"}])
+def test_a_dataset_on_the_card_still_gives_batches_on_the_host(settings, device):
+    code = loop(
+        change="x.numpy()[:] += 1\nresult.append((x.to(device).sum().item(), x.device, torch.tensor(labels).tolist()))"
+    )
+    assert same(code, settings, device).share(*settings) == 1
+
+
+def test_deferred_rows_are_fetched_once_and_only_for_their_values():
+    rows, fetches = torch.arange(6.0).view(2, 3), []
+    deferred = Deferred.of(rows.shape, rows.dtype, rows.clone, lambda: fetches.append(1))
+    assert (len(deferred), deferred.size(1), deferred.device.type, fetches) == (2, 3, "cpu", [])
+    deferred.numpy()[0] = 7
+    deferred[1] += 1
+    assert torch.cat([deferred, rows]).sum() == 21 + 15 + 15 and torch.autograd.Variable(deferred)[0, 0] == 7
+    assert fetches == [1]

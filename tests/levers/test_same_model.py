@@ -1,0 +1,354 @@
+"""What a script does to its model, at any step, it does under the levers too. And they go on acting where they can."""
+
+import textwrap
+
+import pytest
+import torch
+
+from support.applying import run
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+LOOP = """
+torch.backends.cudnn.allow_tf32 = False
+class Net(nn.Module):
+    gain = 1.0
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.drop = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.1)
+        self.last, self.spare = nn.Linear(16, 2), nn.Linear(16, 2)
+    def forward(self, x):
+        h = self.drop(self.norm(self.first(x)).tanh())
+        out = self.last(h)
+{forward}
+        return out
+model, extra, result = Net().to(device), [], []
+X = torch.randn(60, 16, 8).to(device)
+{setup}
+optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=0.01)
+for step, x in enumerate(X):
+    late = step >= 30
+{before}
+    out = model(x)
+    loss = {loss}
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    result.append(loss.item())
+result += [each.float().sum().item() for each in model.state_dict().values()] + [float(each) for each in extra]
+"""
+
+
+def loop(forward="", setup="", before="", loss="(out - x[:, :2]).square().mean()"):
+    return LOOP.format(
+        forward=textwrap.indent(forward, " " * 8), setup=setup, before=textwrap.indent(before, " " * 4), loss=loss
+    )
+
+
+FOLLOWED = {
+    "a global": loop("out = out * SCALE", "SCALE = 1", "SCALE = 1 + late"),
+    "a class attribute": loop("out = out * self.gain", before="Net.gain = 1 + late"),
+    "a nested dict": loop(
+        "out = out * cfg['a'][0].by", "class C: by = 1\ncfg = {'a': [C()]}", "cfg['a'][0].by = 1 + late"
+    ),
+    "a closure": loop(
+        "out = get(out)",
+        "def make(by=1):\n    def put(to):\n        nonlocal by\n        by = to\n    return (lambda x: x * by), put\nget, put = make()",
+        "put(1 + late)",
+    ),
+    "a computed name": loop("out = out * getattr(self, 'k%d' % 1)", "model.k1 = 1", "model.k1 = 1 + late"),
+    "an array": loop("out = out * float(table[1])", "table = np.ones(3)", "table[1] = 1 + late"),
+    "a scalar on the host": loop("out = out * by", "by = torch.tensor(1.0)", "by.data.fill_(1 + late)"),
+    "a tensor written in place": loop("out = out * by", "by = torch.ones(2, device=device)", "by += 0.01"),
+    "a variable": loop("out = out * int(os.environ['BY'])", "import os", "os.environ['BY'] = str(1 + late)"),
+    "new data for a weight": loop(before="if step == 30: model.last.weight.data = model.last.weight.data * 0.5"),
+    "a frozen layer": loop(before="model.first.requires_grad_(not late)"),
+    "a dropout rate": loop(before="model.drop.p = 0.5 if late else 0.1"),
+    "frozen statistics": loop(before="model.norm.train(not late)"),
+    "a replaced method": loop(before="if step == 30: model.drop.forward = lambda x: 2 * x"),
+    "a parametrization": loop(before="if step == 30: nn.utils.parametrizations.spectral_norm(model.first)"),
+    "a hook on all modules": loop(
+        before="if step == 30: hook = nn.modules.module.register_module_forward_hook(lambda m, i, o: 0.9 * o)"
+    )
+    + "hook.remove()",
+    "a hook on a gradient": loop(
+        before="if step == 30: model.first.weight.register_hook(lambda g: extra.append(1) or g / 2)"
+    ),
+    "a kept activation": loop("self.kept = h", loss="out.square().mean() + late * model.kept.abs().mean()"),
+    "an unused output": loop("out = out, self.spare(h)", loss="sum(each.square().mean() for each in out[: 1 + late])"),
+    "two calls": loop(loss="(out - model(x + 1)).square().mean()"),
+    "a short batch": loop(before="x = x[: 16 - 5 * (step % 7 == 6)]"),
+    "a number beside the settings": loop("out = out * self.gain", before="model.step = step"),
+}
+LEFT = {
+    "a counter": (loop("if self.on: extra.append(1)", before="model.on = late"), "in Python at each call"),
+    "a recurrent state": (
+        loop(
+            "if self.on:\n    out = out + self.h\n    self.h = out.detach()",
+            "model.h = torch.zeros(2, device=device)",
+            "model.on = late",
+        ),
+        "left there itself",
+    ),
+    "a wait": (loop("if self.on: out = out / out.abs().max().item()", before="model.on = late"), "waits for the card"),
+    "a draw on the host": (loop("if self.on: out = out * random.random()", before="model.on = late"), "random numbers"),
+    "its own generator": (
+        loop("if self.on: out = out * rng.random()", "rng = np.random.default_rng(0)", "model.on = late"),
+        "keeps changing",
+    ),
+    "a print": (loop("if self.on: print('here')", before="model.on = late"), "`print`"),
+    "an input changed in place": (
+        loop("if self.on: x[0] = 0", before="model.on = late").replace("self.first(x)", "self.first(x + 0)"),
+        "in place",
+    ),
+    "a weight from elsewhere": (
+        loop("if self.on: out = out * by", "by = torch.ones(2, device=device, requires_grad=True)", "model.on = late")
+        + "result.append(by.grad.sum().item())",
+        "not among its parameters",
+    ),
+    "a rate that keeps changing": (
+        loop("out = out * self.gain", before="model.gain = 1 + late * step / 60"),
+        "keeps changing",
+    ),
+}
+
+
+def same(code, settings, device, rel=1e-3):
+    plain, levered = run(code, None, device), run(code, settings, device)
+    assert levered.result == pytest.approx(plain.result, rel=rel, abs=rel)
+    return levered
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_graphs_follow(name, device):
+    levered = same(FOLLOWED[name], {"cuda_graphs": True}, device)
+    assert levered.share("cuda_graphs") > 0.75, levered.why("cuda_graphs")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", LEFT)
+def test_graphs_step_aside_for(name, device):
+    levered = same(LEFT[name][0], {"cuda_graphs": True}, device)
+    assert 0.35 < levered.share("cuda_graphs") <= 0.5 and LEFT[name][1] in levered.why("cuda_graphs")
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_halfway_leaves_the_training_and_its_random_numbers_sound():
+    code = loop("if torch.cuda.is_current_stream_capturing(): torch.cuda.synchronize()")
+    assert same(code, {"cuda_graphs": True}, "cuda").share("cuda_graphs") == 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("settings", [{"cuda_graphs": True}, {"compile": True}], ids=["graphs", "compile"])
+def test_a_gradient_penalty_that_begins_later(settings, device):
+    penalty = "torch.autograd.grad(out.sum(), x, create_graph=True)[0].square().sum() if late else 0"
+    code = loop(before="x = x.clone().requires_grad_()", loss=f"out.square().mean() + 0.1 * ({penalty})")
+    assert same(code, settings, device, 5e-3).share(*settings) > 0.4
+
+
+RECURRENT = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm, self.last = nn.Linear(4, 16), nn.LSTM(16, 16, 2, dropout={dropout}), nn.Linear(16, 4)
+    def forward(self, x):
+        out, state = self.lstm(self.embed(x))
+        return self.last(out), state
+model, X = Net().to(device), 0.002 * torch.randn(32, 64, 4).to(device)
+optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+for step in range(60):
+    torch.manual_seed(step)
+    optimizer.zero_grad()
+    loss = F.mse_loss(model(X if step % 10 else X[:5])[0][:5], X[:5] / 2)
+    loss.backward()
+    optimizer.step()
+result = [(model.lstm.weight_hh_l0.grad != 0).float().mean().item(), loss.item() < 1e-3]
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_a_recurrent_layer_keeps_its_small_gradients_under_bf16_and_graphs(dropout, device):
+    levered = same(RECURRENT.format(dropout=dropout), {"precision": "bf16", "cuda_graphs": True}, device)
+    assert levered.share("precision") > 0.8 and levered.share("cuda_graphs") > 0.7, levered.training.tally.reasons
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_is_for_training_calls_alone(precision, device):
+    code = """
+        seen = {}
+        class Net(nn.Sequential):
+            def forward(self, x, name):
+                h = self[0](x)
+                with torch.autocast(device, enabled=False):
+                    exact = (h @ self[1].weight).cumsum(1)
+                seen[name] = h.dtype, exact.dtype
+                return self[2](self[1](exact.tanh()))
+        model, x = Net(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 1)).to(device), torch.randn(256, 8).to(device)
+        optimizer, use_amp = torch.optim.SGD(model.parameters(), 0.01), False
+        for step in range(20):
+            model.train()
+            with torch.autocast(device, enabled=use_amp):
+                out = model(x, "training")
+            with torch.autocast(device, enabled=False):
+                other = model(x, "turned off")
+            optimizer.zero_grad()
+            (out - x[:, :1]).square().add(other.square()).mean().backward()
+            norm = model[0].weight.grad.norm().item()
+            optimizer.step()
+            model(x, "forgotten")
+            with torch.no_grad():
+                model(x, "without gradients")
+            torch.autograd.grad(model.eval()(x.requires_grad_(), "attacked").sum(), x)
+        result = [norm, len(out.unique()) > 250]
+        """
+    levered = same(code, {"precision": precision}, device, 0.03)
+    half = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    assert levered.variables["seen"].pop("training") == (half, torch.float32)
+    assert set(levered.variables["seen"].values()) == {(torch.float32, torch.float32)}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bf16_steps_aside_once_it_would_limit_a_regression(device):
+    code = """
+        x = torch.rand(512, 4, device=device)
+        y = 300 + x.sum(1, keepdim=True)
+        model = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 1)).to(device)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2000)
+        for step in range(2000):
+            optimizer.zero_grad()
+            loss = F.mse_loss(model(x), y)
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+        result = [loss.item() ** 0.5]
+        """
+    levered = same(code, {"precision": "bf16"}, device, 0.02)
+    assert "resolution" in levered.why("precision") or "off by" in levered.why("precision")
+    assert levered.share("precision") > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_hook_that_comes_later_gets_the_scripts_own_precision(device):
+    hook = "if step == 30: model.first.register_forward_hook(lambda m, i, o: kept.append(o.detach()))"
+    code = loop(setup="kept = []", before=hook) + "result = [len([each.cpu().numpy() for each in kept])]"
+    assert 0.4 < same(code, {"precision": "bf16"}, device).share("precision") <= 0.5
+
+
+def test_tf32_is_for_training_calls_alone():
+    code = loop("seen.add((self.training, torch.backends.cuda.matmul.allow_tf32))", "seen = set()") + "model.eval()(x)"
+    assert run(code, {"precision": "tf32"}).variables["seen"] == {(True, False), (True, True), (False, False)}
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("flat", ["h.view(len(h), -1)", "h.flatten(1)", "torch.flatten(h, 1)", "h.contiguous()"])
+def test_a_write_through_a_view_of_an_activation_arrives(flat, device):
+    code = f"""
+        torch.backends.cudnn.allow_tf32 = False
+        class Net(nn.Sequential):
+            def forward(self, x):
+                h = self[0](x) + 1
+                if x.size(0) == 7:
+                    {flat}[:, :2] = 0
+                return self[1](h)
+        model, result = Net(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)).to(device), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        for step in range(20):
+            optimizer.zero_grad()
+            out = model(torch.randn(8 - (step > 9), 3, 6, 6).to(device))
+            out.view(-1).square().mean().backward()
+            optimizer.step()
+            result.append(out.view(-1)[3].item())
+        """
+    assert same(code, {"channels_last": True}, device).share("channels_last") > 0.8
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "SGD", "Adagrad"])
+def test_a_fused_optimizer_leaves_the_scripts_own_state(kind, device):
+    code = loop(
+        before="if step == 20: saved = copy.deepcopy(optimizer.state_dict())\nif step == 40: optimizer.load_state_dict(saved)"
+    )
+    if kind != "SGD":
+        code = code.replace("SGD(model.parameters(), 0.05, 0.9", f"{kind}(model.parameters(), 0.01, eps=1e-4")
+    plain, fused = run(code, None, device), same(code, {"fused_optimizer": True}, device, 5e-3)
+    theirs, ours = (each.variables["optimizer"].state_dict() for each in (plain, fused))
+    assert ours["param_groups"] == theirs["param_groups"]
+    torch.testing.assert_close(ours["state"], theirs["state"], rtol=0.02, atol=1e-3)
+    assert fused.share("fused_optimizer") > 0.9 or (kind, device) == ("Adagrad", "cuda")  # which torch 2.11 lacks
+
+
+def test_a_gradient_in_another_layout_is_not_fused():
+    turned = (
+        "model.first.weight.grad = model.first.weight.grad.t().contiguous().t() if late else model.first.weight.grad"
+    )
+    code = loop().replace("    optimizer.step()", f"    {turned}\n    optimizer.step()")
+    assert same(code, {"fused_optimizer": True}, "cpu").share("fused_optimizer") == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_fold_gets_the_levers_and_its_model_is_freed(device):
+    code = """
+        import gc, weakref
+        gc.collect(), gc.disable()
+        alive = []
+        for fold in range(3):
+            model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)).to(device)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            alive.append(weakref.ref(model))
+            for step in range(40):
+                model(torch.ones(2, 4, device=device)).sum().tanh().backward()
+                optimizer.step()
+        result = [each() is not None for each in alive]
+        gc.enable()
+        """
+    assert same(code, {"cuda_graphs": True}, device).share("cuda_graphs") > 0.85
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_copies_and_exports_of_a_model_are_plain(device):
+    exports = """
+twin = copy.deepcopy(model).eval()
+nn.init.zeros_(twin.last.weight), nn.init.zeros_(twin.last.bias)
+torch.save(model.state_dict(), "weights.pt")
+scripted = torch.jit.script(nn.Sequential(model.first, model.last.requires_grad_()))
+exported = torch.export.export(model.eval(), (x,))
+result = [twin(x).abs().sum().item(), "bfloat16" in str(exported), "bfloat16" in str(scripted.inlined_graph)]
+result += [each.is_contiguous() and each.element_size() for each in torch.load("weights.pt").values()]
+"""
+    settings = {"precision": "bf16", "cuda_graphs": True, "channels_last": True, "fused_optimizer": True}
+    assert same(loop() + exports, settings, device).share("cuda_graphs") > 0.9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{"precision": "bf16"}, {"cuda_graphs": True}])
+def test_data_parallels_replicas_use_their_own_weights(settings):
+    code = loop(
+        "seen.add((id(self) == id(bare), h.dtype))", "bare, seen = model, set()\nmodel = nn.DataParallel(model, [0, 0])"
+    )
+    code = code.replace("Dropout(0.1)", "Identity()")
+    seen = same(code, settings, "cuda", 0.1).variables["seen"]
+    assert (False, torch.bfloat16 if "precision" in settings else torch.float32) in seen
+    assert all(not is_bare and dtype is not torch.float16 for is_bare, dtype in seen)
+
+
+def test_a_replica_runs_its_own_weights():
+    replicate = """
+replica = model._replicate_for_data_parallel()
+replica._modules = model._modules | {"last": nn.Identity()}
+result = [replica(x).shape[1]]
+"""
+    same(loop() + replicate, {"precision": "bf16"}, "cpu")
+
+
+def test_a_lever_that_breaks_the_model_does_not_end_the_training():
+    code = loop("if len(x) == 5: h.detach().numpy()", before="x = x[:5] if late else x") + "result = [len(result)]"
+    assert "BFloat16" in same(code, {"precision": "bf16"}, "cpu").why("precision")
+
+
+def test_the_scripts_own_error_is_raised_as_it_is():
+    with pytest.raises(ZeroDivisionError):
+        run(loop("1 / (len(x) - 5)", before="x = x[:5] if late else x"), {"precision": "bf16", "cuda_graphs": True})
