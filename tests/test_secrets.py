@@ -18,8 +18,8 @@ from scalesweep.vocabulary.secrets import masked, redact
         ("Namespace(api_key='y', lr=1)", "Namespace(api_key=***, lr=1)"),
         ('os.environ["STORE_KEY"] = "abc"', 'os.environ["STORE_KEY"] = ***'),
         (
-            "train.py --pwd hunter2 --key=abc --db_pwd=x --pass y",
-            "train.py --pwd *** --key=*** --db_pwd=*** --pass ***",
+            "--pwd hunter2 --key=abc --db_pwd=x --pass y",
+            "--pwd *** --key=*** --db_pwd=*** --pass ***",
         ),
         ("--notify https://hooks.slack.com/services/T0/B0/xyz -v", "--notify https://hooks.slack.com/*** -v"),
         ("'https://discord.com/api/webhooks/12/abc'", "'https://discord.com/api/webhooks/***'"),

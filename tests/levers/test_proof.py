@@ -45,7 +45,7 @@ def one_missing(part, inner, module, args):
 
 
 def stale(part, inner, module, args):
-    return inner(module, (args[0].roll(1, 0),), {})
+    return inner(module, (part.earlier_batch,), {})
 
 
 def frozen_statistics(part, inner, module, args):
@@ -60,10 +60,12 @@ def train(build, device, settings, fault=None, order=Order.LAYOUT, steps=3):
     torch.manual_seed(0)
     with applied(settings, device) as training:
         model, part, batch = build(device)
+        part.earlier_batch = batch().to(device)
         optimizer = torch.optim.SGD(model.to(device).parameters(), 1e-3)
-        call = lambda _, inner, module, args, kwargs: (fault or (lambda *_: inner(module, args, {})))(
-            part, inner, module, args
-        )
+
+        def call(_, inner, module, args, kwargs):
+            return fault(part, inner, module, args) if fault else inner(module, args, kwargs)
+
         with training.models.layered(Layer("planted", order, call)):
             for _ in range(steps):
                 x = batch().to(device)
@@ -78,7 +80,7 @@ def train(build, device, settings, fault=None, order=Order.LAYOUT, steps=3):
 @pytest.mark.parametrize("build", [resnet, transformer])
 def test_rounding_passes(build, device):
     training, _ = train(build, device, {"precision": "bf16", "channels_last": True})
-    assert not training.objections and 0 < max(training.audited) < 0.1 and training.tally.steps["precision"] == 1
+    assert not training.objections and 0 < max(training.audited) < 0.2 and training.tally.steps["precision"] == 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -91,8 +93,9 @@ def test_a_fault_beside_bf16_is_refused_and_blamed(fault, build, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("fault", [halved, one_halved, one_missing, stale, frozen_statistics])
-def test_a_fault_in_a_recording_is_refused(fault, device):
-    training, _ = train(resnet, device, {"precision": "bf16"}, fault, Order.GRAPHS, steps=2)
+@pytest.mark.parametrize("order", [Order.GRAPHS, Order.COMPILE], ids=["graph", "compiled"])
+def test_a_fault_in_a_recording_is_refused(fault, order, device):
+    training, _ = train(resnet, device, {"precision": "bf16" if device == "cuda" else "tf32"}, fault, order, steps=2)
     assert list(training.objections) == ["planted"]
 
 

@@ -122,7 +122,7 @@ sampler = Curriculum()"""
 
 
 def test_a_stream_that_no_trial_verified_keeps_its_loader():
-    stream = "class Stream(torch.utils.data.IterableDataset):\n    def __iter__(self):\n        return iter(Subset(data, range(400)))"
+    stream = "class Stream(torch.utils.data.IterableDataset):\n    __iter__ = lambda self: iter(data)"
     assert "stream" in same(loop(setup=stream, loader="Stream(), 40"), {"workers": 2}).why("workers")
 
 

@@ -52,7 +52,8 @@ FOLLOWED = {
     ),
     "a closure": loop(
         "out = get(out)",
-        "def make(by=1):\n    def put(to):\n        nonlocal by\n        by = to\n    return (lambda x: x * by), put\nget, put = make()",
+        "def make(by=1):\n    def put(to):\n        nonlocal by\n        by = to\n"
+        "    return (lambda x: x * by), put\nget, put = make()",
         "put(1 + late)",
     ),
     "a computed name": loop("out = out * getattr(self, 'k%d' % 1)", "model.k1 = 1", "model.k1 = 1 + late"),
@@ -270,7 +271,8 @@ def test_a_write_through_a_view_of_an_activation_arrives(flat, device):
 @pytest.mark.parametrize("kind", ["Adam", "AdamW", "SGD", "Adagrad"])
 def test_a_fused_optimizer_leaves_the_scripts_own_state(kind, device):
     code = loop(
-        before="if step == 20: saved = copy.deepcopy(optimizer.state_dict())\nif step == 40: optimizer.load_state_dict(saved)"
+        before="if step == 20: saved = copy.deepcopy(optimizer.state_dict())\n"
+        "if step == 40: optimizer.load_state_dict(saved)"
     )
     if kind != "SGD":
         code = code.replace("SGD(model.parameters(), 0.05, 0.9", f"{kind}(model.parameters(), 0.01, eps=1e-4")

@@ -154,7 +154,8 @@ def test_memory_and_removable_disks_are_covered_too(script, place):
         Path(folder, "data").write_text("mine")
         service.bind(f"{folder}/service"), service.listen()
         connect = f"socket.socket(socket.AF_UNIX).connect('{folder}/service')" if place == "/run" else ""
-        code = f"import socket; {connect}\nos.remove('{folder}/data'); train(None, DataLoader(torch.rand(999, 4), 4, num_workers=1))"
+        code = f"import socket; {connect}\nos.remove('{folder}/data')\n"
+        code += "train(None, DataLoader(torch.rand(999, 4), 4, num_workers=1))"
         assert script(code).status == "ok" and Path(folder, "data").read_text() == "mine"
 
 

@@ -14,6 +14,7 @@ _TIMES = 5  # the yardstick's error; bf16 autocast makes about twice it
 _SLACK, _MOST = 0.03, 0.45  # of a tensor's norm: always tolerated, and never, since a halved gradient is off by 0.5
 _CHAOTIC = 0.15  # where mere rounding moves a tensor by more, only its norm can be judged
 _FEW = 32  # numbers, of which the yardstick's error is too much a matter of chance
+_MANY, _RESIZED = 4096, 0.4  # in so many numbers, chaos does not change the norm by so much
 
 
 class _Row(NamedTuple):
@@ -66,8 +67,11 @@ def require_alike(own: Results, found: Results, usual: Results, norms: bool = Tr
                     f"{row.name} was off by {row.error / row.norm:.0%}, "
                     f"where rounding explains {row.usual_error / row.norm:.1%}"
                 )
-        elif norms and row.norm > 100 * negligible and row.found_norm < 0.1 * min(row.norm, row.usual_norm):
-            raise StepAside(f"{row.name} all but vanished")
+        elif norms and row.norm > 100 * negligible:
+            usual_ratio, ratio = row.usual_norm / row.norm, row.found_norm / row.norm
+            is_resized = row.count >= _MANY and abs(ratio - 1) > max(_RESIZED, 3 * abs(usual_ratio - 1))
+            if is_resized or ratio < 0.1 * min(1, usual_ratio):
+                raise StepAside(f"{row.name} was {ratio:.2f} times the script's in size")
     found_whole, usual_whole = (
         math.hypot(*each) for each in zip(*((r.found_norm, r.usual_norm) for r in rows), (0, 0), strict=True)
     )

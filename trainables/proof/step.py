@@ -73,19 +73,21 @@ class Step:
 
     def _compare_frozen(self, eager: Sequence[Layer], layers: Sequence[Layer], bits: int) -> float:
         """A recording cannot be followed layer by layer, so it is compared with the pass that it stands for."""
-        from_graphs = [layer for layer in layers if layer.order is Order.GRAPHS]
-        for _ in range(2 * len(from_graphs)):  # the forward pass is captured at its second call, the backward next
-            self._run(layers)
-        found = self._run(layers)
-        drawing = [*eager, *(layer.like for layer in layers if layer.like)]
-        own, usual = self._run(drawing, Operators(draws=True)), self._run(drawing, Operators(bits, draws=True))
+        is_compiled = any(layer.order is Order.COMPILE for layer in layers)
+        # A graph is captured at its second and third call. Those get another batch, so that a stale one shows.
+        for _ in range(2 if any(layer.order is Order.GRAPHS for layer in layers) else 1):
+            self._run(layers, arguments=batches.map_leaves(_otherwise, self._arguments))
+        found, drawing = self._run(layers), [*eager, *(layer.like for layer in layers if layer.like)]
+        # A graph runs the very same kernels, so its yardstick is only the same pass once more.
+        rounding = functools.partial(Operators, bits if is_compiled else None, draws=True)
+        own, usual = self._run(drawing, Operators(draws=True)), self._run(drawing, rounding())
         try:
             return self._require_all_alike(own, found, usual)
         except StepAside:
-            if all(layer.order is not Order.COMPILE for layer in layers):
+            if not is_compiled:
                 raise
         # The compiler may lay a tensor out anew, and so give it other dropout masks, as another seed would.
-        return self._require_all_alike(own, found, self._run(drawing, Operators(bits, draws=True), reseed=True))
+        return self._require_all_alike(own, found, self._run(drawing, rounding(), reseed=True))
 
     def _require_all_alike(self, own: _Pass, found: _Pass, usual: _Pass) -> float:
         require_alike(own.outputs, found.outputs, usual.outputs)
@@ -104,10 +106,15 @@ class Step:
             raise StepAside(f"rounding could move the loss by {moved / loss:.0%}, so the outputs need their resolution")
 
     def _run(
-        self, layers: Sequence[Layer], mode: Operators | None = None, backward: bool = True, reseed: bool = False
+        self,
+        layers: Sequence[Layer],
+        mode: Operators | None = None,
+        backward: bool = True,
+        reseed: bool = False,
+        arguments: Any = None,
     ) -> _Pass:
         model, module = self.model, self.model.inner
-        state, leaves = Snapshot(roots(module), model.device.type), rerun.copied(self._arguments)
+        state, leaves = Snapshot(roots(module), model.device.type), rerun.copied(arguments or self._arguments)
         args, kwargs = batches.map_leaves(_writable, leaves)
         sources = {f"the gradient of {name}": each for name, each in module.named_parameters()}
         sources |= {f"the gradient of input {at + 1}": each for at, each in enumerate(batches.tensors(leaves))}
@@ -145,6 +152,13 @@ class Step:
             if scale <= 1 or all(each.to_dense().isfinite().all() for each in found if each is not None):
                 return [each if each is None or scale == 1 else each / scale for each in found]
             scale = rescale(True)
+
+
+def _otherwise(leaf: Any) -> Any:
+    """Other values that are as valid. A row of indices may be offsets, and stays."""
+    if not isinstance(leaf, torch.Tensor) or leaf.layout is not torch.strided:
+        return leaf
+    return leaf.roll(1, -1) if leaf.dim() > 1 else leaf
 
 
 def _writable(leaf: Any) -> Any:
