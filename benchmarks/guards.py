@@ -64,7 +64,7 @@ def unguarded(patches, training):
     kinds = model.notes["cuda_graphs"].kinds[model.state].values() if "cuda_graphs" in model.notes else ()
     capture = next((kind.captures[0] for kind in kinds if kind.captures), None)
     patches.set(cuda_graphs, "_find", lambda *_: capture)
-    patches.set(Model, "_know_state", lambda _: None)
+    patches.set(Model, "know_state", lambda _: None)
     patches.set(Auditor, "_is_due", lambda *_: False)
     patches.set(Held, "has", lambda *_: True)
     patches.set(fused_optimizer._Fused, "_is_sound", lambda *_: True)

@@ -58,7 +58,8 @@ def _loss(recipe: Recipe) -> str:
     if last.get("step_error") is None:
         return curve
     error = digits.number(100 * last["step_error"], 2)
-    return f"{curve} In {last['audits']} steps run both ways, the gradient was at most {error}% from the script's, as rounding explains."
+    audits = f"In {last['audits']} steps run both ways, the gradient was at most {error}% from the script's"
+    return f"{curve} {audits}, as rounding explains."
 
 
 def _startup(recipe: Recipe) -> str:

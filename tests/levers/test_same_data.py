@@ -166,3 +166,18 @@ def test_deferred_rows_are_fetched_once_and_only_for_their_values():
     deferred[1] += 1
     assert torch.cat([deferred, rows]).sum() == 21 + 15 + 15 and torch.autograd.Variable(deferred)[0, 0] == 7
     assert fetches == [1]
+
+
+@pytest.mark.parametrize("noise", [False, True])
+def test_a_validation_that_comes_again_is_cached_unless_it_is_random(noise):
+    code = loop("x = x + (torch.rand(()) if self is not data and NOISE else 0)", f"held_out, NOISE = Data(), {noise}")
+    code = code.replace(
+        "    for x, labels in",
+        "    result.append(type(rest := iter(DataLoader(held_out, 99))).__name__)\n"
+        "    result.append([x.sum().item() for x, _ in rest])\n    for x, labels in",
+    )
+    plain, cached = run(code).result, run(code, {"cache": "host"}).result
+    assert [each for each in cached if not isinstance(each, str)] == [
+        each for each in plain if not isinstance(each, str)
+    ]
+    assert cached.count("Feed") == (0 if noise else 4)

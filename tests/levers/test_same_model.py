@@ -101,6 +101,12 @@ LEFT = {
         loop("if self.on: x[0] = 0", before="model.on = late").replace("self.first(x)", "self.first(x + 0)"),
         "in place",
     ),
+    "a list that it fills": (
+        loop("if self.on: kept.append(h)", before="model.on, kept = late, []", loss="out.square().mean() + len(kept)")
+        .replace("def forward(self, x)", "def forward(self, x, kept)")
+        .replace("model(x)", "model(x, kept)"),
+        "in place",
+    ),
     "a weight from elsewhere": (
         loop("if self.on: out = out * by", "by = torch.ones(2, device=device, requires_grad=True)", "model.on = late")
         + "result.append(by.grad.sum().item())",

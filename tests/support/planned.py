@@ -1,6 +1,5 @@
 """Plays `tune`'s plan against a made-up training, whose rate and loss follow from its settings."""
 
-import json
 import math
 import random
 
@@ -57,4 +56,4 @@ class Played:
         row["status"], row["error"] = _verdict(task, Outcome("ok"))
         if task.steps:
             row["samples_per_s"] = row["step_ms"] = None
-        return row | {"batches_checksum": "0", "repeated_samples": 0, "edits": json.dumps([])}
+        return row | {"batches_checksum": "0", "repeated_samples": 0}

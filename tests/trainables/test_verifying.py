@@ -148,7 +148,7 @@ def test_grouping_by_length_keeps_each_sample_and_cuts_the_padding(verify):
 @gpu
 @pytest.mark.parametrize(
     ("line", "reason"),
-    [("x = x * (random.random() < 2)", "random numbers on the CPU"), ("self.calls += 1", "attributes")],
+    [("x = x * (random.random() < 2)", "random numbers on the CPU"), ("self.calls += 1", "`calls`")],
 )
 def test_a_model_whose_python_matters_is_not_captured(verify, line, reason):
     code = f"""
@@ -171,7 +171,7 @@ def test_a_graph_follows_what_the_script_changes_between_calls(verify):
 
 
 @gpu
-@pytest.mark.parametrize(("line", "reason"), [("x.sum().item()", "waits for the card"), ("self.calls += 1", "attrib")])
+@pytest.mark.parametrize(("line", "reason"), [("x.sum().item()", "waits for the card"), ("self.calls += 1", "`calls`")])
 def test_a_model_that_later_does_what_a_graph_cannot_trains_on_without_one(verify, line, reason):
     odd = f"""
 class Odd(nn.Dropout):

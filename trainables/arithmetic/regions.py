@@ -33,7 +33,7 @@ class _Widening(TorchFunctionMode):
 def _is_a_flag() -> bool:
     """Whether the script wrote `enabled=use_amp`. That offers autocast, whereas `enabled=False` forbids it."""
     frame: Any = sys._getframe()
-    while frame and owner(frame.f_code.co_filename) in (OURS, "torch"):
+    while frame and (owner(file := frame.f_code.co_filename) == OURS or "/amp/" in file):
         frame = frame.f_back
     lines = linecache.getlines(frame.f_code.co_filename)[frame.f_lineno - 1 :][:4] if frame else []
     return bool(re.search(r"enabled *= *(?!False\b)\w", "".join(lines).partition(":\n")[0]))

@@ -77,8 +77,10 @@ class _Cache:
     ) -> Iterator[Any]:
         held, tally, as_of_now = entry.held, self._training.tally, not loader.num_workers
         assert held
+        are_sound = reading.counts_its_dataset(loader)
         for wanted in indices:
-            if entry.held is not held or not held.has(rows := _whole_numbers(wanted), as_of_now):
+            rows = wanted if are_sound else _whole_numbers(wanted)
+            if entry.held is not held or not held.has(rows, are_sound, as_of_now):
                 break
             tally.acting.add(self._axis)
             yield wanted, held.batch(rows, loader.collate_fn)
@@ -99,7 +101,7 @@ def _whole_numbers(indices: Any) -> list[Any]:
     try:
         return list(map(operator.index, indices))
     except TypeError:
-        return [None]
+        return []
 
 
 def install(axis: str, training: Training, place: str, patches: Patches) -> None:

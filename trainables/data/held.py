@@ -176,9 +176,9 @@ class Held:
         """At the start of a pass. A loader without workers is also checked at each batch."""
         return self.watch.holds() and (not has_own_workers or self.watch.tables() == self._tables)
 
-    def has(self, indices: Any, as_of_now: bool) -> bool:
+    def has(self, indices: list[int], are_sound: bool, as_of_now: bool) -> bool:
         """Whether these samples are what the dataset would give: now, or in a worker that was started with the pass."""
-        if {*map(type, indices)} != {int} or min(indices) < 0 or max(indices) >= self._length:
+        if not (are_sound or (indices and min(indices) >= 0 and max(indices) < self._length)):
             return False
         if self._files and not all(have_not_changed(self._files[index]) for index in indices):
             return False

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from scalesweep.trainables.hooks.patcher import Function, around
@@ -62,6 +62,13 @@ def begin(loader: DataLoader[Any], sampler: Any) -> tuple[Iterator[Any], torch.T
     if loader.num_workers:  # they are given their first indices at once
         indices = itertools.chain(list(itertools.islice(indices, 1)), indices)
     return indices, seed
+
+
+def counts_its_dataset(loader: DataLoader[Any]) -> bool:
+    """Whether its indices are surely plain numbers below the dataset's length."""
+    if type(batched := loader.batch_sampler) is not BatchSampler:
+        return False
+    return type(batched.sampler) in (RandomSampler, SequentialSampler) and batched.sampler.data_source is loader.dataset
 
 
 def as_the_script_would(loader: DataLoader[Any], indices: Iterator[Any], seed: torch.Tensor) -> Iterator[Any]:

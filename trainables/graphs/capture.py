@@ -73,7 +73,7 @@ class Capture:
             raise StepAside(f"the model uses a {type(state.reach.opaque[0]).__name__}, whose changes cannot be seen")
         self.device, self.user = model.device, lambda: None  # the latter is the replay that awaits its backward pass
         self.is_differentiated = False  # twice, so that such calls had better run without a graph
-        self.model, self.inner = weakref.ref(model), inner
+        self.model, self.inner, self._layers = weakref.ref(model), inner, model.layers
         self.weights = [weight for weight in module.parameters() if weight.requires_grad]
         self._inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in batches.tensors(arguments)]
         self._arguments = _refill(arguments, self._inputs)
@@ -99,6 +99,7 @@ class Capture:
         """First as it is written, to see what it does. Then as it will be recorded, which may compile it."""
         generator, versions = chance.of_device(self.device), [each._version for each in self._inputs]
         known = [*state.placed, *(each for each in state.contents if isinstance(each, torch.Tensor)), *self._inputs]
+        given = batches.leaves(self._arguments)
         before, drawn = Snapshot(roots(module), self.device.type), generator.get_state()
         with before.rewinding(generator), self._recorder.aside():
             with rerun.uncompiled(), inspected(self.device, known):
@@ -106,7 +107,8 @@ class Capture:
             self.draws = not torch.equal(drawn, generator.get_state())
             if not all(is_scalar(leaf) or torch.is_tensor(leaf) for leaf in batches.leaves(self._results)):
                 raise StepAside("the model returns objects, whose tensors a replay could not renew")
-            if versions != [each._version for each in self._inputs]:
+            now = list(map(id, batches.leaves(self._arguments)))
+            if versions != [each._version for each in self._inputs] or now != list(map(id, given)):
                 raise StepAside("the model changes its input in place")
             if not set(map(id, graph.leaves(self.outputs))) <= set(map(id, self._sources)):
                 raise StepAside("the model trains a tensor that is not among its parameters")
@@ -124,7 +126,8 @@ class Capture:
         self.outputs, self._results = [], (None, [])
 
     def _differentiate(self, seeds: Sequence[Any]) -> list[Any]:
-        return rerun.gradients(self.outputs, seeds, self._sources, retain_graph=True)
+        with rerun.around_backward(self._layers):
+            return rerun.gradients(self.outputs, seeds, self._sources, retain_graph=True)
 
     def replay(self, arguments: Any, tensors: list[torch.Tensor]) -> Any:
         while self._wanted:
@@ -180,11 +183,12 @@ class Capture:
         assert model
         sources = [each for each in (*batches.tensors(context.arguments), *self.weights) if each.requires_grad]
         before = Snapshot(roots(model.inner), self.device.type)
-        with before.rewinding(), context.moment.again(), recurrent.dropout_apart, rerun.around_backward(model.layers):
+        with before.rewinding(), context.moment.again(), recurrent.dropout_apart:
             output = self.inner(model.inner, *context.arguments)
             outputs = batches.tensors((output, _effects(before)[1]))
         self.is_differentiated = True
-        return rerun.gradients(outputs, gradients, sources, create_graph=True)
+        with rerun.around_backward(self._layers):
+            return rerun.gradients(outputs, gradients, sources, create_graph=True)
 
 
 class _Replay(torch.autograd.Function):

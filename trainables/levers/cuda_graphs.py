@@ -3,6 +3,7 @@
 A capture belongs to one state of all that the model's code can reach, and is replayed only while that state holds.
 """
 
+import itertools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,38 +39,44 @@ class _Kind:
 @dataclass
 class _Notes:
     kinds: weakref.WeakKeyDictionary[Snapshot, dict[Any, _Kind]] = field(default_factory=weakref.WeakKeyDictionary)
-    allowance: float = 2 * _MOST
-
-
-def _switches(device_type: str) -> tuple[Any, ...]:
-    return (
-        torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
-        torch._C._get_deterministic_algorithms(),
-        torch._C._get_cudnn_deterministic(),
-        torch._C._get_cudnn_enabled(),
-        *rerun.tf32(),
-    )
+    calls: int = 0
+    captured: int = 0
 
 
 def _signature(leaf: Any) -> Any:
-    if type(leaf) is torch.Tensor and leaf.layout is torch.strided and not leaf.is_nested:
+    if type(leaf) is torch.Tensor and leaf.layout is torch.strided:
         return leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad
     if is_scalar(leaf):
-        return leaf
-    raise StepAside(f"the model is given a {type(leaf).__name__}, which a graph would freeze")
+        return type(leaf), leaf
+    if (members := batches.members(leaf)) is None:
+        raise StepAside(f"the model is given a {type(leaf).__name__}, which a graph would freeze")
+    return type(leaf), *members, *map(_signature, members.values())
 
 
-def _key(model: Model, state: Snapshot, given: list[Any], kwargs: Any) -> Any:
-    written = [
-        len(at) if key is WHOLE and isinstance(at, list) else key is WHOLE or type(value_at(at, key))
-        for at, key in state.written or ()
-    ]
-    return *map(_signature, given), *kwargs, *written, *_switches(model.device.type)
+def _left_there(holder: Any, key: Any) -> Any:
+    """The model may ask whether its own last result is still there, or how many are."""
+    if key is WHOLE:
+        return isinstance(holder, list) and len(holder)
+    return type(value_at(holder, key))
+
+
+def _key(model: Model, state: Snapshot, args: Any, kwargs: Any) -> Any:
+    """All that a graph would freeze, apart from the model's state."""
+    device_type = model.device_type
+    return (
+        *map(_signature, args),
+        (kwargs and _signature(kwargs)) or None,
+        *itertools.starmap(_left_there, state.written or ()),
+        *[mode() for mode in model.modes],
+        torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
+        torch._C._get_deterministic_algorithms(),
+        rerun.tf32(),
+    )
 
 
 def _add(model: Model, notes: _Notes, inner: Call, arguments: Any, state: Snapshot, kind: _Kind) -> Capture | None:
     counts = {each: sum(len(kind.captures) for kind in kinds.values()) for each, kinds in notes.kinds.items()}
-    if notes.allowance < 1 or counts[state] >= _MOST:
+    if notes.captured >= 2 * _MOST + notes.calls / _CALLS_PER_CAPTURE or counts[state] >= _MOST:
         return None
     if any(counts.values()) and not recorder.Recorder.has_room(model.device):
         for other in counts.keys() - {state}:
@@ -81,7 +88,7 @@ def _add(model: Model, notes: _Notes, inner: Call, arguments: Any, state: Snapsh
         raise StepAside("one of the model's inputs is on the CPU")
     if rerun.is_sharded(model.inner) or rerun.has_peers(model.inner):
         raise StepAside("the model's forward pass waits for other ranks")
-    notes.allowance -= 1
+    notes.captured += 1
     acting = set(model.tally.acting)
     model.tally.acting.clear()
     try:
@@ -92,14 +99,14 @@ def _add(model: Model, notes: _Notes, inner: Call, arguments: Any, state: Snapsh
     return kind.captures[-1]
 
 
-def _find(model: Model, inner: Call, args: Any, kwargs: Any, given: list[Any]) -> Capture | None:
+def _find(model: Model, inner: Call, args: Any, kwargs: Any) -> Capture | None:
     notes, state = model.notes.get(_AXIS) or model.notes.setdefault(_AXIS, _Notes()), model.state
-    notes.allowance = min(2 * _MOST, notes.allowance + 1 / _CALLS_PER_CAPTURE)
+    notes.calls += 1
     if state is None:
         raise StepAside("what the model reads in Python keeps changing")
     if state.written is None or torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled():
         return None
-    key, kinds = _key(model, state, given, kwargs), notes.kinds.setdefault(state, {})
+    key, kinds = _key(model, state, args, kwargs), notes.kinds.get(state) or notes.kinds.setdefault(state, {})
     if (kind := kinds.get(key)) is None:
         if len(kinds) < _MOST_KINDS:
             kinds[key] = _Kind()
@@ -107,10 +114,14 @@ def _find(model: Model, inner: Call, args: Any, kwargs: Any, given: list[Any]) -
     if kind.is_refused:
         return None
     try:
-        if any(each.is_differentiated for each in kind.captures):
-            raise StepAside("the script differentiates through the gradients of some calls")
-        capture = next((each for each in kind.captures if each.user() is None), None)
-        capture = capture or _add(model, notes, inner, (args, kwargs), state, kind)
+        capture: Capture | None
+        for capture in kind.captures:
+            if capture.is_differentiated:
+                raise StepAside("the script differentiates through the gradients of some calls")
+            if capture.user() is None:
+                break
+        else:
+            capture = _add(model, notes, inner, (args, kwargs), state, kind)
     except WritesOtherwise:
         model.forget()
         return None
@@ -123,17 +134,17 @@ def _find(model: Model, inner: Call, args: Any, kwargs: Any, given: list[Any]) -
 
 
 def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
-    given, capture = batches.leaves((args, kwargs)), None
+    capture = None
     try:
         if module is not model.inner:
             raise StepAside("DataParallel makes new replicas at each step")
-        capture = _find(model, inner, args, kwargs, given)
+        capture = _find(model, inner, args, kwargs)
     except Exception as error:
         model.tally.aside(_AXIS, reason(error))
     if capture is None:
         return inner(module, args, kwargs)
     model.tally.acting.add(_AXIS)
-    return capture.replay((args, kwargs), [leaf for leaf in given if isinstance(leaf, torch.Tensor)])
+    return capture.replay((args, kwargs), batches.tensors((args, kwargs)))
 
 
 def _with_dropout_apart(model: Model, inner: Call, *call: Any) -> Any:

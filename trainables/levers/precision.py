@@ -55,10 +55,11 @@ class _Half:
         self._training, self._dtype, self._regions = training, dtype, regions
         self._heads = heads.Heads(training.device)
         self._scaler = Scaler(patches) if dtype is torch.float16 else None
+        self._ran_in = -1  # the latest step in which it ran in Python; a graph's replay needs nothing of us
+        mode = functools.partial(getattr, regions, "forbidding")
         bits, scale = (10, self._scaler.scale) if self._scaler else (7, None)
-        layer = Layer(_AXIS, Order.PRECISION, self._call, bits, self._learn, lambda: self._heads.swaps, scale)
+        layer = Layer(_AXIS, Order.PRECISION, self._call, bits, self._learn, lambda: self._heads.swaps, scale, mode)
         patches.add(training.steps.around_backward, self._backward)
-        patches.callback(training.overflows.clear)
         patches.enter_context(training.models.layered(layer))
 
     def _learn(self, model: Model, output: Any) -> None:
@@ -79,13 +80,14 @@ class _Half:
 
     def _call(self, model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
         device_type = model.device.type
-        is_scripts = torch.is_autocast_enabled(device_type) and module is model.inner
+        is_scripts = torch.is_autocast_enabled(device_type)
         if is_scripts or self._regions.forbidding:
             if is_scripts and torch.get_autocast_dtype(device_type) is self._dtype:
                 model.tally.acting.add(_AXIS)
             else:
                 model.tally.aside(_AXIS, "the script sets the precision of some calls itself, with `torch.autocast`")
             return inner(module, args, kwargs)
+        self._ran_in = self._training.steps.count
         is_known = _AXIS in model.notes or module is not model.inner
         if not is_known and any(each.dtype in (*heads.HALVES, torch.float64) for each in module.parameters()):
             model.refuse(_AXIS, "the model's weights are not in float32")
@@ -107,10 +109,11 @@ class _Half:
 
     def _backward(self, inner: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:
         training, scaler = self._training, self._scaler
-        if _AXIS not in training.tally.acting:
+        has_run = self._ran_in == training.steps.count
+        if not (has_run or (scaler and _AXIS in training.tally.acting)):
             inner(tensors, *args, **kwargs)
             return
-        with self._heads.swaps:  # a checkpointed part of the model runs again
+        with self._heads.swaps if has_run else contextlib.nullcontext():  # a checkpointed part of the model runs again
             if not scaler or not scaler.is_needed:
                 inner(tensors, *args, **kwargs)
             elif any(leaf._backward_hooks for leaf in graph.leaves(batches.tensors(tensors))):

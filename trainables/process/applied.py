@@ -15,7 +15,7 @@ from scalesweep.trainables.job import ACCOUNT, Brief
 from scalesweep.trainables.live import reporting
 from scalesweep.trainables.training.training import Training
 
-_AUDIT_EVERY = 4096  # calls; an audit costs about as much as twenty tuned steps
+_AUDIT_EVERY = 16_384  # calls; an audit costs as much as 30 to 50 tuned steps
 _ACCOUNT_EVERY = 1000  # steps, for a training that is killed
 
 
@@ -33,13 +33,12 @@ class Applied:
         self.patches.enter_context(levers.installed(training, job.applied()))
 
     def _on_step(self, skipped: bool) -> None:
-        if self._pid != (pid := os.getpid()):  # a rank may be a fork, and then runs no `atexit`
-            self._pid, weight = pid, self.training.steps.first_weight()
-            self._surroundings = reporting.describe(torch.device("cpu") if weight is None else weight.device)
-            atexit.register(self._account)
-            multiprocessing.util.Finalize(None, self._account, exitpriority=0)
-            self._account()
-        elif self.training.steps.count % _ACCOUNT_EVERY == 0:
+        if self.training.steps.count % _ACCOUNT_EVERY == 1:
+            if not self._pid:  # a rank may be a fork, and then runs no `atexit`
+                self._pid, weight = os.getpid(), self.training.steps.first_weight()
+                self._surroundings = reporting.describe(torch.device("cpu") if weight is None else weight.device)
+                atexit.register(self._account)
+                multiprocessing.util.Finalize(None, self._account, exitpriority=0)
             self._account()
 
     def _account(self) -> None:

@@ -33,7 +33,7 @@ from scalesweep.trainables.timing.recorder import Next, Recorder
 from scalesweep.trainables.training.model import Model
 
 _EARLY = 8  # steps in which there may be more to do than to count
-_VERIFIED_EVERY = 15  # steps
+_VERIFIED_EVERY = 16  # steps
 
 
 class Conductor:

@@ -19,16 +19,22 @@ from scalesweep.trainables.training.training import Training
 _NAME = "audit"
 _FIRST_STEPS = 8  # of a timed trial, which are never in its window
 _LOSS_EVERY = 64  # backward passes; reading the loss waits for the card
+_ROUND = 16  # calls; every regular audit falls on a multiple
 _FALL = 4  # of the loss since its lowest audit. Rounding that was harmless may no longer be
-_SPARE, _CALLS_PER_SPARE = 2, 4096  # audits for states that differ only in their numbers
+_SPARE, _CALLS_PER_SPARE = 2, 8192  # audits for states that differ only in their numbers
 
 
 @dataclass
 class _History:
     calls: int = 0
-    spare: float = _SPARE
+    spent: int = 0  # of the spare audits
     outlines: set[int] = field(default_factory=set)
     lowest_loss: float = math.inf
+
+
+def _suspicion(layer: Layer) -> tuple[bool, bool]:
+    """Layers are added one by one to find the guilty. A recording comes after all that it records."""
+    return layer.is_frozen, layer.order is Order.GRAPHS
 
 
 class Auditor:
@@ -46,17 +52,19 @@ class Auditor:
 
     def _is_due(self, model: Model) -> bool:
         training, state = self._training, model.state
+        history = model.notes.get(_NAME) or model.notes.setdefault(_NAME, _History())
+        calls, history.calls = history.calls, history.calls + 1
+        if model.is_proven and calls % _ROUND and (state is None or state.written is not None):
+            return False
         if training.audit_every is None and training.steps.count > _FIRST_STEPS:
             return False
-        history = model.notes.get(_NAME) or model.notes.setdefault(_NAME, _History())
         if state and state.written is None and not rerun.has_peers(model.inner):  # ranks must audit alike
             is_known = (outline := state.outline()) in history.outlines
-            if model.has_changed() and (not is_known or history.spare >= 1):
-                history.spare, model.is_proven = history.spare - is_known, False
+            if model.has_changed() and (not is_known or history.spent < _SPARE + calls / _CALLS_PER_SPARE):
+                history.spent, model.is_proven = history.spent + is_known, False
             history.outlines.add(outline)
-        if training.is_audit_due(history.calls):
+        if training.is_audit_due(calls):
             model.is_proven = False
-        history.calls, history.spare = history.calls + 1, min(_SPARE, history.spare + 1 / _CALLS_PER_SPARE)
         return not model.is_proven
 
     def _call(self, model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
@@ -107,7 +115,9 @@ class Auditor:
             return
         acting = set(tally.acting)
         with self._training.models.within():
-            while (layers := model.layers[1:]) and (objection := self._objection(step, layers, loss)):
+            while (layers := sorted(model.layers[1:], key=_suspicion)) and (
+                objection := self._objection(step, layers, loss)
+            ):
                 parts = (layers[:count] for count in range(1, len(layers)))
                 found = ((part, why) for part in parts if (why := self._objection(step, part, loss)))
                 guilty, objection = next(found, (layers, objection))
@@ -121,7 +131,7 @@ class Auditor:
         model, objection = step.model, None
         if rerun.is_sharded(model.inner):
             return "a step of a sharded model cannot be run again to check it"
-        model.state = model.recognise()
+        model.know_state()
         try:
             self._training.audited.append(step.compare(layers, loss))
         except Exception as error:

@@ -74,10 +74,12 @@ class Step:
     def _compare_frozen(self, eager: Sequence[Layer], layers: Sequence[Layer], bits: int) -> float:
         """A recording cannot be followed layer by layer, so it is compared with the pass that it stands for."""
         is_compiled = any(layer.order is Order.COMPILE for layer in layers)
-        # A graph is captured at its second and third call. Those get another batch, so that a stale one shows.
-        for _ in range(2 if any(layer.order is Order.GRAPHS for layer in layers) else 1):
+        # A graph is captured over its first few calls. Those get another batch, so that a stale one shows.
+        for _ in range(3 if any(layer.order is Order.GRAPHS for layer in layers) else 1):
             self._run(layers, arguments=batches.map_leaves(_otherwise, self._arguments))
-        found, drawing = self._run(layers), [*eager, *(layer.like for layer in layers if layer.like)]
+        self.model.tally.acting.clear()
+        found = self._run(layers)
+        drawing = [*eager, *(layer.like for layer in layers if layer.like and layer.axis in self.model.tally.acting)]
         # A graph runs the very same kernels, so its yardstick is only the same pass once more.
         rounding = functools.partial(Operators, bits if is_compiled else None, draws=True)
         own, usual = self._run(drawing, Operators(draws=True)), self._run(drawing, rounding())
@@ -126,6 +128,8 @@ class Step:
             stack.enter_context(rerun.uncompiled() if mode else contextlib.nullcontext())
             with mode or contextlib.nullcontext():
                 outputs = batches.reachable_tensors(model.chain(layers)(module, args, kwargs))
+            if model.state and model.state.written is None:
+                model.state.settle()
             found = self._backward(layers, outputs, list(sources.values())) if backward else []
             now = dict(module.named_buffers())
             return _Pass(

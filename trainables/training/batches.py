@@ -18,7 +18,7 @@ from torch.utils.data import default_collate
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def _members(node: Any) -> dict[Any, Any] | None:
+def members(node: Any) -> dict[Any, Any] | None:
     """A container's members by key; None for a leaf."""
     if isinstance(node, list | tuple):
         return None if hasattr(node, "to") else dict(enumerate(node))  # a PackedSequence moves itself
@@ -44,15 +44,15 @@ def _rebuild(like: Any, members: dict[Any, Any]) -> Any:
 
 
 def map_leaves(change: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
-    if isinstance(batch, torch.Tensor) or (is_leaf and is_leaf(batch)) or (members := _members(batch)) is None:
+    if isinstance(batch, torch.Tensor) or (is_leaf and is_leaf(batch)) or (parts := members(batch)) is None:
         return change(batch)
-    return _rebuild(batch, {key: map_leaves(change, value, is_leaf) for key, value in members.items()})
+    return _rebuild(batch, {key: map_leaves(change, value, is_leaf) for key, value in parts.items()})
 
 
 def leaves(batch: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
-    if isinstance(batch, torch.Tensor) or (is_leaf and is_leaf(batch)) or (members := _members(batch)) is None:
+    if isinstance(batch, torch.Tensor) or (is_leaf and is_leaf(batch)) or (parts := members(batch)) is None:
         return [batch]
-    return [leaf for value in members.values() for leaf in leaves(value, is_leaf)]
+    return [leaf for value in parts.values() for leaf in leaves(value, is_leaf)]
 
 
 def tensors(batch: Any) -> list[torch.Tensor]:
@@ -104,7 +104,7 @@ def collate(samples: list[Any]) -> Any:
     """PyTorch's default, except that it enters dataclasses, and keeps None and what it cannot stack."""
     if any(sample is None for sample in samples):
         return None if all(sample is None for sample in samples) else list(samples)
-    if isinstance(samples[0], torch.Tensor) or _members(samples[0]) is None:
+    if isinstance(samples[0], torch.Tensor) or members(samples[0]) is None:
         try:
             return default_collate(samples)
         except TypeError:
@@ -113,10 +113,10 @@ def collate(samples: list[Any]) -> Any:
             if len({getattr(sample, "shape", None) for sample in samples}) > 1:
                 raise ValueError("Samples differ in shape. Give the Workload a `collate` that pads them.") from error
             raise
-    members = [_members(sample) or {} for sample in samples]
-    if any(each.keys() != members[0].keys() for each in members):
+    parts = [members(sample) or {} for sample in samples]
+    if any(each.keys() != parts[0].keys() for each in parts):
         raise ValueError("Samples differ in their keys or length. Give the Workload a `collate`.")
-    return _rebuild(samples[0], {key: collate([each[key] for each in members]) for key in members[0]})
+    return _rebuild(samples[0], {key: collate([each[key] for each in parts]) for key in parts[0]})
 
 
 @dataclasses.dataclass

@@ -23,16 +23,16 @@ from scalesweep.trainables.training.tally import Tally, reason
 Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 _STATES = 4  # that are remembered, since a script may go back and forth between them
-_WALKS, _CALLS_PER_WALK = 16, 200  # finding a model's state takes milliseconds, so it is rationed
+_WALKS, _STEPS_PER_WALK = 16, 200  # finding a model's state takes milliseconds, so it is rationed
 
 
 class Order(enum.IntEnum):
     """Of the layers around a call, from the outside in."""
 
     AUDIT = enum.auto()
+    GRAPHS = enum.auto()  # so that a replay costs nothing of what the others do
     PRECISION = enum.auto()
     LAYOUT = enum.auto()
-    GRAPHS = enum.auto()
     COMPILE = enum.auto()
 
 
@@ -45,12 +45,13 @@ class Layer:
     learn: Callable[["Model", Any], None] | None = None  # from the output of a call without levers
     backward: Callable[[], AbstractContextManager[Any]] | None = None  # what it puts around a backward pass
     loss_scale: Callable[[bool], float] | None = None  # of the loss in that; it is told if the last one overflowed
+    mode: Callable[[], Any] | None = None  # whatever outside the model decides how it acts on a call
     like: "Layer | None" = None  # makes a call without this layer draw the same random numbers
 
     @property
     def is_frozen(self) -> bool:
         """Whether it runs a recording of the model in place of its Python."""
-        return self.order >= Order.GRAPHS
+        return self.order in (Order.GRAPHS, Order.COMPILE)
 
 
 def is_exporting() -> bool:
@@ -69,10 +70,12 @@ class Model:
     def __init__(self, module: nn.Module, device: torch.device, tally: Tally, guarded: bool) -> None:
         inner = module.module if isinstance(module, nn.DataParallel | DistributedDataParallel) else module
         self.device, self.tally, self._guarded = device, tally, guarded
+        self.device_type = device.type
         self._module, self._inner = weakref.ref(module, self._release), weakref.ref(inner)
         self.compiled: Function | None = None  # the script's own `module.compile()`
         self.call: Function = self.levered if inner is module else lambda *a, **k: self.module._call_impl(*a, **k)
         self.layers: list[Layer] = []
+        self.modes: list[Callable[[], Any]] = []  # theirs
         self.notes: dict[str, Any] = {}  # each layer's own, by axis
         self.state: Snapshot | None = None  # that this call began in, if it is known
         self.trains = False  # the call in progress
@@ -81,8 +84,8 @@ class Model:
         self._chain: Call = self.plain
         self._refused: set[str] = set()
         self._states: list[Snapshot] = []
-        self._walks = float(_WALKS)
-        self._sites: set[tuple[Any, int, bool]] = set()  # calls that a backward pass has gone through
+        self._walks = 0
+        self._sites: set[tuple[int, int, bool]] = set()  # calls that a backward pass has gone through
 
     @property
     def module(self) -> Any:
@@ -101,7 +104,7 @@ class Model:
 
     def chain(self, layers: Sequence[Layer]) -> Call:
         call: Call = self.plain
-        for layer in reversed(layers):
+        for layer in sorted(layers, key=lambda each: -each.order):
             call = functools.partial(layer.call, self, call)
         return call
 
@@ -109,6 +112,7 @@ class Model:
         self.layers = sorted((each for each in layers if each.axis not in self._refused), key=lambda each: each.order)
         if all(each.order is Order.AUDIT for each in self.layers):
             self.layers = []
+        self.modes = [each.mode for each in self.layers if each.mode]
         self._chain, self.is_proven = self.chain(self.layers), False
         self.notes = {each.axis: self.notes[each.axis] for each in self.layers if each.axis in self.notes}
         self.forget()
@@ -128,22 +132,18 @@ class Model:
         """Whether this call is the first in its state, and another state came before."""
         return self.state is not None and self.state.written is None and len(self._states) > 1
 
-    def recognise(self) -> Snapshot | None:
-        states = self._states
-        for at, state in enumerate(states):
+    def know_state(self) -> None:
+        for state in (states := self._states):
             if state.holds():
-                if at:
-                    states.insert(0, states.pop(at))
-                return state
-        return None
-
-    def _know_state(self) -> None:
-        self._walks = min(_WALKS, self._walks + 1 / _CALLS_PER_WALK)
-        self.state = self.recognise()
-        if self.state is None and self._walks >= 1:
-            self._walks -= 1
-            self.state = Snapshot(roots(self.inner), self.device.type)
-            self._states = [self.state, *self._states[: _STATES - 1]]
+                if state is not states[0]:
+                    states.insert(0, states.pop(states.index(state)))
+                self.state = state
+                return
+        self.state = None
+        if self._walks < _WALKS + self.tally.count / _STEPS_PER_WALK:
+            self._walks += 1
+            self.state = Snapshot(roots(self.inner), self.device_type)
+            self._states = [self.state, *states[: _STATES - 1]]
 
     def enter(self, caller: FrameType, is_first_step: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call from the script. Levers act only if a backward pass has gone through an earlier one from that line.
@@ -154,12 +154,12 @@ class Model:
             return self.call(*args, **kwargs)
         site, is_candidate = None, torch.is_grad_enabled() and not is_exporting()
         if is_candidate:
-            site = caller.f_code, caller.f_lasti, self._module().training  # type: ignore[union-attr]
+            site = id(caller.f_code), caller.f_lasti, self._module().training  # type: ignore[union-attr]
         # A sweep sizes the first step as it will size the others. A real training begins with an audit anyway.
         self.trains = site in self._sites or (is_candidate and is_first_step and not self._guarded)
         try:
             if self.trains:
-                self._know_state()
+                self.know_state()
             state = self.state
             output = self._recovering(args, kwargs) if self._guarded else self.call(*args, **kwargs)
             if self.trains and state and state.written is None:
@@ -179,7 +179,7 @@ class Model:
         self.refuse("cuda_graphs", "the card ran out of memory beside the graphs")
         return self.call(*args, **kwargs)
 
-    def _await_backward(self, site: tuple[Any, int, bool], output: Any) -> None:
+    def _await_backward(self, site: tuple[int, int, bool], output: Any) -> None:
         def promote(_: Any) -> None:
             # Gradients in eval mode are an attack's or an explanation's, unless the model knows no other mode.
             if site not in self._sites and (site[2] or not any(training for *_, training in self._sites)):

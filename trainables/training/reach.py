@@ -246,8 +246,9 @@ class Reach:
         self._queue += function.__defaults__, function.__kwdefaults__
         for cell in cells:
             self._slot(cell, "cell_contents")
-        for name, _ in _globals(function.__globals__, named_globals, package):
-            self._slot(function.__globals__, name)
+        for name, value in _globals(function.__globals__, named_globals, package):
+            if not (isinstance(value, types.ModuleType) and _package(value) in _FOUNDATIONS):
+                self._slot(function.__globals__, name)
 
     def _attributes(self, thing: Any) -> bool:
         """Returns whether they are all the state that it has."""

@@ -12,6 +12,8 @@ from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.model import Layer
 
+_PRECISION = getattr(torch._C, "_get_fp32_precision_getter", None)
+
 
 class Moment:
     """The autocast and the random state in which a call began."""
@@ -115,6 +117,6 @@ def keep_saved_tensors(config: Any, patches: Patches) -> None:
 
 def tf32() -> tuple[bool, bool]:
     """Whether it is on in convolutions, and in matmuls."""
-    if read := getattr(torch._C, "_get_fp32_precision_getter", None):
-        return read("cuda", "conv") == "tf32", read("cuda", "matmul") == "tf32"
+    if _PRECISION:
+        return _PRECISION("cuda", "conv") == "tf32", _PRECISION("cuda", "matmul") == "tf32"
     return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32  # before torch 2.9

@@ -11,6 +11,8 @@ from operator import attrgetter, getitem, is_
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import dict_version
+from torch.utils.hooks import RemovableHandle
 
 from scalesweep.trainables.training import chance
 from scalesweep.trainables.training.reach import ABSENT, Reach, is_scalar
@@ -18,6 +20,7 @@ from scalesweep.trainables.training.reach import ABSENT, Reach, is_scalar
 Place = tuple[Any, Any]  # a holder and a key in it
 WHOLE = object()  # as a key: the holder is a sequence, or its change cannot be placed more closely
 
+_HOOKS, _NONE = ("_forward_", "_backward_"), set[int]()
 _NEEDS_GRADIENT = attrgetter("requires_grad")
 
 
@@ -42,8 +45,29 @@ def value_at(holder: Any, key: Any) -> Any:
     return holder.get(key, ABSENT) if isinstance(holder, dict) else holder[key]
 
 
+def _is_unhooked(key: Any, value: Any) -> bool:
+    return isinstance(value, dict) and not value and isinstance(key, str) and key.startswith(_HOOKS) and "_hooks" in key
+
+
 def _is_same(now: Any, before: Any) -> bool:
     return now is before or (type(now) is type(before) and is_scalar(now) and is_scalar(before) and now == before)
+
+
+class _Columns:
+    """Values and lengths, laid out so that a check runs no Python for each."""
+
+    def __init__(self, slots: list[tuple[Any, Any, Any]], sized: list[tuple[Any, Any]]) -> None:
+        scalars, objects = ([slot for slot in slots if is_scalar(slot[2]) is kind] for kind in (True, False))
+        self._scalars, self._objects = ([[slot[at] for slot in each] for at in range(3)] for each in (scalars, objects))
+        self._sized, self.sizes = [each for each, _ in sized], [len(before) for _, before in sized]
+
+    def hold(self) -> bool:
+        (holders, keys, values), (scalar_holders, scalar_keys, scalars) = self._objects, self._scalars
+        return (
+            all(map(is_, map(getitem, holders, keys), values))
+            and (not scalars or list(map(getitem, scalar_holders, scalar_keys)) == scalars)
+            and (not self.sizes or list(map(len, self._sized)) == self.sizes)
+        )
 
 
 class Snapshot:
@@ -60,15 +84,22 @@ class Snapshot:
         self.contents = [*found.arrays, *(each for each in found.tensors if id(each) not in placed)]
         self._addresses, self._needs = self._placement()
         self._checksums, self._probed = list(map(checksum, self.contents)), self._probe()
+        self._restless: set[int] = set()
         self._arrange()
 
     def _arrange(self) -> None:
-        """As columns, so that a check runs no Python for each value."""
-        scalars = [slot for slot in self._slots if is_scalar(slot[2])]
-        objects = [slot for slot in self._slots if not is_scalar(slot[2])]
-        self._scalars, self._objects = ([[slot[at] for slot in each] for at in range(3)] for each in (scalars, objects))
-        self._sized = [each for each, _ in (*self._dicts, *self._sequences)]
-        self._sizes = [len(before) for _, before in (*self._dicts, *self._sequences)]
+        """Most dicts never change, and one look at the version of each then stands for all that it holds."""
+        steady = {id(each): each for each, _ in self._dicts if id(each) not in self._restless}
+        self._steady = _Columns(
+            [slot for slot in self._slots if id(slot[0]) in steady],
+            [pair for pair in self._dicts if id(pair[0]) in steady],
+        )
+        loose = [*(pair for pair in self._dicts if id(pair[0]) not in steady), *self._sequences]
+        self._loose = _Columns([slot for slot in self._slots if id(slot[0]) not in steady], loose)
+        # Each module has seven empty dicts of hooks, and torch numbers every hook that it adds.
+        unhooked = {id(value) for _, key, value in self._slots if _is_unhooked(key, value)}
+        self._versioned = [each for number, each in steady.items() if number not in unhooked]
+        self._versions, self._hooks, self._touched = list[int](), -1, set[int]()
         self._filled = [each for each, before in self._sequences if before]
         self._members = [member for _, before in self._sequences for member in before]
 
@@ -80,29 +111,44 @@ class Snapshot:
 
     def holds(self, contents: bool = True) -> bool:
         """Whether nothing has changed. Without `contents`, the numbers inside arrays and tensors are not read."""
-        holders, keys, values = self._objects
-        scalar_holders, scalar_keys, scalars = self._scalars
         try:
+            versions = list(map(dict_version, self._versioned))
+            if versions == self._versions and RemovableHandle.next_id == self._hooks:
+                self._touched = _NONE
+            elif self._steady.hold():
+                self._note_versions(versions)
+            else:
+                return False
             return (
-                list(map(len, self._sized)) == self._sizes
-                and all(map(is_, map(getitem, holders, keys), values))
-                and list(map(getitem, scalar_holders, scalar_keys)) == scalars
-                and (all(map(is_, itertools.chain(*self._filled), self._members)) or self._has_equal_members())
-                and self._flat == self._flat_copies
+                self._loose.hold()
                 and self._placement() == (self._addresses, self._needs)
+                and (not self._filled or self._has_same_members())
+                and self._flat == self._flat_copies
                 and (not self._probed or self._probe() == self._probed)
-                and (not contents or list(map(checksum, self.contents)) == self._checksums)
+                and (not contents or not self.contents or list(map(checksum, self.contents)) == self._checksums)
             )
         except Exception:  # a key is gone, or a number has become an array
             return False
 
-    def _has_equal_members(self) -> bool:
-        return all(map(_is_same, itertools.chain(*self._filled), self._members))
+    def _note_versions(self, versions: list[int]) -> None:
+        """A dict that changes between every two checks, in keys that do not matter, is compared key by key."""
+        touched = {
+            id(each) for each, now, was in zip(self._versioned, versions, self._versions, strict=False) if now != was
+        }
+        if restless := touched & self._touched:
+            self._restless |= restless
+            self._arrange()
+        else:
+            self._versions, self._hooks, self._touched = versions, RemovableHandle.next_id, touched
+
+    def _has_same_members(self) -> bool:
+        now = list(itertools.chain(*self._filled))
+        return all(map(is_, now, self._members)) or all(map(_is_same, now, self._members))
 
     def outline(self) -> int:
         """The same for states that differ only in their numbers, and so most likely run the same lines."""
         switches = sum(hash((key, value)) for _, key, value in self._slots if isinstance(value, bool | str | None))
-        return hash((switches, len(self._slots), sum(self._sizes), sum(self._needs)))
+        return hash((switches, len(self._slots), sum(self._steady.sizes + self._loose.sizes), sum(self._needs)))
 
     def changes(self) -> list[Place]:
         """Where the state differs. What is written inside a tensor on the device is not seen."""

@@ -20,15 +20,28 @@ class Tally:
     def __init__(self) -> None:
         self.acting: set[str] = set()  # axes, in the step in progress
         self.standing: set[str] = set()  # those that act at every step, as a switch does
-        self.steps: Counter[str] = Counter()
+        self.count = self._since = 0
+        self._steps: Counter[str] = Counter()
+        self._latest: set[str] = set()
         self.reasons: dict[str, list[str]] = {}
         self.on_aside: list[Callable[[], None]] = []
 
-    def close_step(self) -> None:
-        steps = self.steps
-        for axis in self.acting | self.standing:
-            steps[axis] += 1
+    def close_step(self, skipped: bool) -> None:
+        """Steps in a row are mostly alike, and are then only counted."""
+        self.count += 1
+        if self.standing:
+            self.acting |= self.standing
+        if self.acting != self._latest:
+            self._steps, self._latest, self._since = self._until(self.count - 1), set(self.acting), self.count - 1
         self.acting.clear()
+
+    def _until(self, count: int) -> Counter[str]:
+        return self._steps + Counter(dict.fromkeys(self._latest, count - self._since))
+
+    @property
+    def steps(self) -> Counter[str]:
+        """In how many each has acted."""
+        return self._until(self.count)
 
     def aside(self, axis: str, why: str) -> None:
         """Each reason is said once."""

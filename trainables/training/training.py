@@ -32,13 +32,13 @@ class Training:
         self.audited: list[float] = []  # the largest relative error of a gradient or an update, in each audit
 
     def watch(self, patches: Patches) -> None:
-        patches.add(self.steps.on_step, lambda _: self.tally.close_step())
+        patches.add(self.steps.on_step, self.tally.close_step)
         for part in (self.steps, self.models, self.loaders):
             part.watch(patches)
 
     def is_audit_due(self, uses: int) -> bool:
-        """Of a lever that changes rounding. One comes early, when the fresh weights have begun to move."""
-        return not uses or bool(self.audit_every and (uses == 256 or uses % self.audit_every == 0))
+        """Of a lever that changes rounding. They are closer at first, when the weights move most."""
+        return not uses or bool(self.audit_every and (uses in (256, 4096) or uses % self.audit_every == 0))
 
     def all_weights(self) -> list[torch.Tensor]:
         """With those that are frozen."""

@@ -1,0 +1,83 @@
+"""Does a recipe hold to a run's end? python benchmarks/whole_runs.py FOLDER OUT [SCRIPT...] [--budget 3m]
+
+Each script is tuned, and then run under `apply` and as it is, by stopwatch. Two more plain runs, from other seeds, show
+how far its final figure moves by chance. Those two run side by side, since they are not timed.
+"""
+
+import argparse
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+SCALESWEEP = [sys.executable, "-m", "scalesweep.sweeps"]
+# The folder, the command, what shortens it, its option for a seed, and its final figure. cifar100 is never seeded, and
+# is ended at that line.
+SCRIPTS = {
+    "mnist": ("examples/mnist", "main.py", "--epochs 4", "--seed", r"Accuracy: (\d+)/"),
+    "lstm": ("examples/word_language_model", "main.py --accel", "--epochs 3", "--seed", r"test ppl +([\d.]+)"),
+    "cifar100": (
+        "cifar100",
+        "made_up_data.py -net vgg16 -gpu",
+        "",
+        "",
+        r"Epoch: 6, Average loss: ([\d.]+, Acc\w+: [\d.]+)",
+    ),
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder", type=Path)
+parser.add_argument("out", type=Path)
+parser.add_argument("scripts", nargs="*", default=SCRIPTS)
+parser.add_argument("--budget", default="5m")
+options = parser.parse_intermixed_args()
+
+
+def train(name, seed, *launcher):
+    """Its final figure, its seconds, and what `apply` said."""
+    folder, command, shorter, seeding, figure = SCRIPTS[name]
+    words = [*launcher, "python", "-u", *f"{command} {shorter}".split(), *([seeding, str(seed)] if seeding else [])]
+    began, lines, seconds = time.monotonic(), [], None
+    how = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    with subprocess.Popen(words, cwd=options.folder / folder, **how) as run:
+        for line in run.stdout:
+            lines.append(line)
+            if not shorter and not seconds and re.search(figure, line):
+                seconds = time.monotonic() - began
+                os.killpg(run.pid, signal.SIGINT) if not launcher else run.send_signal(signal.SIGINT)
+    found = re.findall(figure, "".join(lines)) or ["".join(lines[-20:])]
+    return found[-1], seconds or time.monotonic() - began, "".join(line for line in lines if "scalesweep: " in line)
+
+
+for name in options.scripts:
+    folder, command, *_ = SCRIPTS[name]
+    out = options.out.absolute() / name
+    if not (out / "recipe.json").exists():
+        tune = [
+            "tune",
+            "--out",
+            out,
+            "--budget",
+            options.budget,
+            "--mlflow",
+            f"{out}.db",
+            "--",
+            "python",
+            *command.split(),
+        ]
+        subprocess.run([*SCALESWEEP, *tune], cwd=options.folder / folder, check=True)
+    applied, tuned_s, said = train(name, 1, *SCALESWEEP, "apply", out, "--")
+    print(said, end="", flush=True)
+    plain, plain_s, _ = train(name, 1)
+    with ThreadPoolExecutor() as pool:
+        others = [figure for figure, *_ in pool.map(train, [name] * 2, (2, 3))]
+    print(
+        f"{name}: tune said {json.loads((out / 'recipe.json').read_text())['gain']:.2f}x; by stopwatch {plain_s:.1f} s "
+        f"became {tuned_s:.1f} s, {plain_s / tuned_s:.2f}x; it ends at {applied}, and plain seeds at {[plain, *others]}",
+        flush=True,
+    )

@@ -1,0 +1,125 @@
+"""The `apply` command: what it refuses, how it reaches the training, and what it says."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from support import SCALESWEEP, heed_ctrl_c, scalesweep, until, write_script
+
+CODE = """
+class Data(torch.utils.data.Dataset):
+    noise = 0
+    def __len__(self):
+        return 40
+    def __getitem__(self, at):
+        return torch.ones(4) + (torch.rand(4) if self.noise else 0)
+
+model, batches = nn.Linear(4, 1), DataLoader(Data(), 4)
+if "RANK" in os.environ:
+    dist.init_process_group("gloo")
+    model = nn.Sequential(nn.Linear(4, 4), model)
+    model = nn.parallel.DistributedDataParallel(model)
+optimizer = sgd(model)
+for epoch in range(4):
+    Data.noise = epoch > 0
+    for batch in batches:
+        model(batch).sum().backward()
+        optimizer.step()
+say(frozen=gc.get_freeze_count() > 1000, weight=next(model.parameters()).sum().item())
+"""
+
+
+@pytest.fixture
+def apply(tmp_path):
+    write_script(tmp_path, CODE)
+
+    def run(*command, env=None, **recipe):
+        (tmp_path / "recipe.json").write_text(json.dumps({"format": 1, "device": "cpu", "point": ""} | recipe))
+        return scalesweep("apply", ".", "--", *command, cwd=tmp_path, env=os.environ | (env or {}))
+
+    return run
+
+
+def test_it_says_what_each_lever_did_and_how_the_run_differs_from_the_tuning(apply):
+    done = apply(
+        "python",
+        "train.py",
+        settings={"gc_freeze": True, "channels_last": True},
+        pinned={"data": "device"},
+        card="NVIDIA K80",
+        versions={"torch": "2.0"},
+        sources={"train.py": "other"},
+    )
+    assert done.returncode == 0 and '"frozen": true' in done.stdout
+    for words in (
+        "train.py changed since",
+        "cpu in place of NVIDIA K80",
+        "in place of 2.0",
+        "40 steps",
+        "gc_freeze=true acted in 40 of them (100%).",
+        "channels_last=true did not act. It had nothing to change.",
+        "data=device acted in 10 of them (25%). It stepped aside: reading the samples draws random numbers",
+    ):
+        assert words in done.stderr
+    assert done.stderr.count("data steps aside") == 1
+
+
+@pytest.mark.parametrize(
+    ("shell", "line"),
+    [
+        ("bash", f"export PYTHONPATH=$PWD; {SCALESWEEP[0]} train.py"),
+        ("sh", "PYTHONPATH=. python train.py"),
+    ],
+)
+def test_a_launcher_may_replace_pythonpath(apply, tmp_path, shell, line):
+    (tmp_path / "train.sh").write_text(line)
+    done = apply(shell, "train.sh", settings={"gc_freeze": True})
+    assert done.returncode == 0 and '"frozen": true' in done.stdout
+
+
+def test_it_fails_if_a_launcher_shuts_it_out(apply):
+    done = apply("env", "-u", "PYTHONPATH", SCALESWEEP[0], "train.py", settings={"gc_freeze": True})
+    assert done.returncode == 1 and "the recipe was not applied" in done.stderr
+
+
+def test_ranks_stay_in_step_and_are_summed_up(apply):
+    launcher = "python", "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "train.py"
+    done = apply(*launcher, settings={"precision": "bf16", "fused_optimizer": True})
+    first, second = (json.JSONDecoder().raw_decode(each.lstrip())[0] for each in done.stdout.split("said")[1:])
+    assert first == second and "80 steps in 2 processes" in done.stderr and "bf16 acted in 76" in done.stderr
+
+
+def test_a_signal_reaches_the_training_and_ends_apply_as_it_ends_that(apply, tmp_path):
+    apply("true")
+    program = "import pathlib, time; pathlib.Path('begun').touch(); time.sleep(100)"
+    with subprocess.Popen(
+        [*SCALESWEEP, "apply", ".", "--", "python", "-c", program], cwd=tmp_path, preexec_fn=heed_ctrl_c
+    ) as running:
+        until((tmp_path / "begun").exists)
+        running.terminate()
+    assert running.returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "holds no recipe.json"),
+        ("{", "cannot be read"),
+        ('{"format": 9}', "newer scalesweep"),
+        ('{"format": 1, "device": "cpu", "point": "", "settings": {"worker": 1}}', "Did you mean 'workers'"),
+        ('{"format": 1, "device": "cuda", "point": ""}', "no GPU is visible"),
+    ],
+)
+def test_a_bad_recipe_is_refused_before_the_training_starts(tmp_path, content, message):
+    if content:
+        (tmp_path / "recipe.json").write_text(content)
+    done = scalesweep("apply", ".", "--", "touch", "ran", cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 2 and message in done.stderr and not (tmp_path / "ran").exists()
+
+
+def test_so_is_a_python_that_no_lever_can_enter(apply):
+    done = apply("python", "-uI", "train.py")
+    assert done.returncode == 2 and "Leave -uI out" in done.stderr
