@@ -76,8 +76,9 @@ for name in options.scripts:
     plain, plain_s, _ = train(name, 1)
     with ThreadPoolExecutor() as pool:
         others = [figure for figure, *_ in pool.map(train, [name] * 2, (2, 3))]
+    gain = json.loads((out / "recipe.json").read_text())["gain"]
     print(
-        f"{name}: tune said {json.loads((out / 'recipe.json').read_text())['gain']:.2f}x; by stopwatch {plain_s:.1f} s "
-        f"became {tuned_s:.1f} s, {plain_s / tuned_s:.2f}x; it ends at {applied}, and plain seeds at {[plain, *others]}",
+        f"{name}: tune said {gain:.2f}x; by stopwatch {plain_s:.1f} s "
+        f"became {tuned_s:.1f} s, {plain_s / tuned_s:.2f}x; it ends at {applied}, plain seeds at {[plain, *others]}",
         flush=True,
     )

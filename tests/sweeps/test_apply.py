@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -88,7 +89,7 @@ def test_it_fails_if_a_launcher_shuts_it_out(apply):
 def test_ranks_stay_in_step_and_are_summed_up(apply):
     launcher = "python", "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "train.py"
     done = apply(*launcher, settings={"precision": "bf16", "fused_optimizer": True})
-    first, second = (json.JSONDecoder().raw_decode(each.lstrip())[0] for each in done.stdout.split("said")[1:])
+    first, second = re.findall(r'"weight": ([^}]+)', done.stdout)
     assert first == second and "80 steps in 2 processes" in done.stderr and "bf16 acted in 76" in done.stderr
 
 

@@ -28,7 +28,7 @@ def widened(value: Any) -> Any:
 def last_weights(output: Any) -> list[torch.Tensor]:
     """Of the products from which the outputs come with no other product or normalisation between."""
     queue = [each.grad_fn for each in batches.reachable_tensors(output) if each.grad_fn]
-    seen, found = set(queue), []
+    seen, found = set(queue), list[Any]()
     while queue:
         node = queue.pop()
         earlier = [each for each, _ in node.next_functions if each is not None]

@@ -19,7 +19,7 @@ _OUTLINE = {
 class Deferred(torch.Tensor):
     """Moving it to the card only gathers the rows there. Any other use first fetches them to the host, once."""
 
-    gather: Callable[[], torch.Tensor]
+    on_card: Callable[[], torch.Tensor]
     fetched: Callable[[], None]
     on_host: torch.Tensor | None = None
 
@@ -27,8 +27,8 @@ class Deferred(torch.Tensor):
     def of(
         shape: Any, dtype: torch.dtype, gather: Callable[[], torch.Tensor], fetched: Callable[[], None]
     ) -> "Deferred":
-        made: Any = torch.Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device="cpu")
-        made.gather, made.fetched = gather, fetched
+        made: Any = torch.Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device=torch.device("cpu"))
+        made.on_card, made.fetched = gather, fetched
         return made
 
     @classmethod
@@ -36,14 +36,14 @@ class Deferred(torch.Tensor):
         kwargs, first = kwargs or {}, args[0] if args else None
         if type(first) is Deferred and first.on_host is None:
             if function is _Tensor.cuda or (function is _Tensor.to and _names_the_card(args[1:], kwargs)):
-                return function(first.gather(), *args[1:], **kwargs)
+                return function(first.on_card(), *args[1:], **kwargs)
             if function in _OUTLINE:
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **kwargs)
         return function(*batches.map_leaves(_real, args), **batches.map_leaves(_real, kwargs))
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operator: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For what C++ does with it, unseen by the other."""
         return operator(*batches.map_leaves(_real, args), **batches.map_leaves(_real, kwargs or {}))
 
@@ -60,6 +60,6 @@ def _real(leaf: Any) -> Any:
         return leaf
     if leaf.on_host is None:
         with torch.inference_mode(False):
-            leaf.on_host = leaf.gather().cpu()
+            leaf.on_host = leaf.on_card().cpu()
         leaf.fetched()
     return leaf.on_host

@@ -66,9 +66,11 @@ def begin(loader: DataLoader[Any], sampler: Any) -> tuple[Iterator[Any], torch.T
 
 def counts_its_dataset(loader: DataLoader[Any]) -> bool:
     """Whether its indices are surely plain numbers below the dataset's length."""
-    if type(batched := loader.batch_sampler) is not BatchSampler:
+    batched: Any = loader.batch_sampler
+    if type(batched) is not BatchSampler:
         return False
-    return type(batched.sampler) in (RandomSampler, SequentialSampler) and batched.sampler.data_source is loader.dataset
+    sampler: Any = batched.sampler
+    return type(sampler) in (RandomSampler, SequentialSampler) and sampler.data_source is loader.dataset
 
 
 def as_the_script_would(loader: DataLoader[Any], indices: Iterator[Any], seed: torch.Tensor) -> Iterator[Any]:

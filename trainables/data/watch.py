@@ -40,6 +40,10 @@ def digest(value: Any) -> int:
     return zlib.crc32(written.getbuffer())
 
 
+def _holds_objects(table: Any) -> bool:
+    return isinstance(table, list) or table.dtype.hasobject
+
+
 def _as_array(table: Any, lengths: Any) -> Any:
     """With its rows along the first axis, which in a DataFrame's block they are not."""
     if isinstance(table, torch.Tensor):
@@ -56,7 +60,9 @@ class Watch:
         self.lengths = [len(each) for each in (*self._subsets, dataset)]  # type: ignore[arg-type]
         self.snapshot = Snapshot([loader.dataset, *roots], lengths=self.lengths if by_rows else ())
         self.reach = self.snapshot.reach
-        self._tables = [each if type(each) is list else _as_array(each, self.lengths) for each in self.reach.tables]
+        self._tables: list[Any] = [
+            each if type(each) is list else _as_array(each, self.lengths) for each in self.reach.tables
+        ]
         self._outlines = self._outline()
 
     def _outline(self) -> list[int]:
@@ -80,7 +86,7 @@ class Watch:
         picks, columns = self._picks(indices), []
         for table in self._tables:
             for picked in (each for each, length in zip(picks, self.lengths, strict=True) if length == len(table)):
-                if type(table) is list or table.dtype.hasobject:
+                if _holds_objects(table):
                     columns.append([row if type(row := table[at]) in (int, str) else digest(row) for at in picked])
                 else:
                     columns.append(list(map(zlib.crc32, table[picked].copy().reshape(len(picked), -1).view("u1"))))
@@ -88,7 +94,7 @@ class Watch:
 
     def tables(self) -> list[int]:
         """The same for all of each."""
-        return [digest(each) if type(each) is list or each.dtype.hasobject else checksum(each) for each in self._tables]
+        return [digest(each) if _holds_objects(each) else checksum(each) for each in self._tables]
 
     def require_visible(self) -> None:
         if self.reach.opaque:
@@ -108,9 +114,9 @@ class Watch:
             before, picks = read(), self._picks(indices)
             for table in self._tables:
                 rows = [at for each, size in zip(picks, self.lengths, strict=True) if size == len(table) for at in each]
-                if type(table) is list or table.dtype.hasobject:
+                if _holds_objects(table):
                     kept = {at: table[at] for at in rows}
-                    table[:] = [kept.get(at) for at in range(len(table))] if type(table) is list else None
+                    table[:] = None if hasattr(table, "dtype") else [None] * len(table)
                 else:
                     kept = {at: table[at].copy() for at in rows}
                     table[...] = table == 0
@@ -122,7 +128,7 @@ class Watch:
 
     def is_by_rows(self, loader: DataLoader[Any]) -> bool:
         """Whether a sample depends on its own row of each table alone."""
-        arrays = [each for each in self._tables if type(each) is not list]
+        arrays = [each for each in self._tables if hasattr(each, "dtype")]
         is_private = not self.reach.is_shared and not any(hasattr(each, "filename") for each in arrays)
         if not is_private or sum(each.nbytes for each in arrays) > limits.memory()[0] / 4 / limits.local_ranks():
             return not self._tables
@@ -152,9 +158,9 @@ def note_files() -> Callable[[], Files]:
 
     def note(path: Any) -> None:
         nonlocal is_stamping
-        if isinstance(path, str | bytes | os.PathLike) and not is_stamping and (path := os.fspath(path)) not in paths:
+        if isinstance(path, str | bytes | os.PathLike) and not is_stamping and (name := os.fspath(path)) not in paths:
             is_stamping = True
-            paths[path], is_stamping = stamp(path), False
+            paths[name], is_stamping = stamp(name), False
 
     def hear(event: str, details: tuple[Any, ...]) -> None:
         if event in ("open", "os.listdir", "os.scandir", "sqlite3.connect"):

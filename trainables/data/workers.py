@@ -209,9 +209,8 @@ def _is_known(loader: DataLoader[Any]) -> bool:
 
 def _foresee(loader: DataLoader[Any], sampler: Any) -> list[Any]:
     """What the script's own sampler will most likely draw. It is still asked for each batch in its turn."""
-    state = Snapshot(
-        [loader.sampler if loader.batch_sampler is None else loader.batch_sampler], lengths=[len(loader.dataset)]
-    )  # type: ignore[arg-type]
+    own = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    state = Snapshot([own], lengths=[len(loader.dataset)])  # type: ignore[arg-type]
     if state.reach.opaque or len(loader) > _MOST_FORESEEN:
         raise StepAside("the sampler's batches cannot be known ahead")
     with state.rewinding(), chance.kept(loader.generator):
@@ -242,7 +241,13 @@ def _unchecked(training: Training, loader: DataLoader[Any], changes: dict[str, A
         served._iterator._reset(served)
     source = (served.persistent_workers and served._iterator) or served._get_iterator()
     served._iterator = source if served.persistent_workers else None
-    feed.batches = ((training.tally.acting.update(axes), batch) for batch in source)
+
+    def noted() -> Iterator[Any]:
+        for batch in source:
+            training.tally.acting.update(axes)
+            yield None, batch
+
+    feed.batches = noted()
     return feed
 
 

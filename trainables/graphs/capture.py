@@ -31,7 +31,7 @@ def _refill(nest: Any, tensors: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _aliased(module: nn.Module, aliases: dict[int, torch.Tensor]) -> Iterator[None]:
+def _aliased(module: nn.Module, aliases: dict[int, Any]) -> Iterator[None]:
     """A real weight's gradient node may belong to the default stream, which a capture cannot use."""
     with Patches() as patches:
         for name in ("flatten_parameters", "_update_flat_weights"):  # either would move the aliases

@@ -42,7 +42,9 @@ class _Compiled:
     def _backend(self, piece: Any, examples: Sequence[Any]) -> Function:
         from torch._inductor.compile_fx import compile_fx
 
-        fast = compile_fx(piece, examples, config_patches={"fallback_random": True})  # the script's own dropout masks
+        fast: Any = compile_fx(
+            piece, examples, config_patches={"fallback_random": True}
+        )  # the script's own dropout masks
         device = next((each.device for each in examples if isinstance(each, torch.Tensor)), torch.device("cpu"))
         owner = weakref.proxy(self)
 

@@ -31,7 +31,8 @@ def install(training: Training, on: bool, patches: Patches) -> None:
 
     patches.callback(gc.set_threshold, *gc.get_threshold())
     gc.set_threshold(*gc.get_threshold()[:2], _RARE)
-    patches.callback(lambda: is_scripts_own or gc.unfreeze())
+    if not is_scripts_own:
+        patches.callback(gc.unfreeze)
     patches.add(training.steps.on_step, freeze)
     patches.add(training.steps.on_optimizer, thaw)
     standing(training, "gc_freeze", patches)

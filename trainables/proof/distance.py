@@ -19,7 +19,7 @@ _MANY, _RESIZED = 4096, 0.4  # in so many numbers, chaos does not change the nor
 
 class _Row(NamedTuple):
     name: str
-    count: int
+    size: int
     norm: float  # the script's
     found_norm: float
     error: float
@@ -55,11 +55,11 @@ def require_alike(own: Results, found: Results, usual: Results, norms: bool = Tr
     """
     rows = [row for row in _rows(own, found, usual) if math.isfinite(row.usual_error)]
     whole = math.hypot(*(row.norm for row in rows))
-    typical = whole / math.sqrt(sum(row.count for row in rows) or 1)  # of one number
+    typical = whole / math.sqrt(sum(row.size for row in rows) or 1)  # of one number
     for row in rows:
         if not math.isfinite(row.error):
             raise StepAside(f"{row.name} overflowed")
-        negligible = (0.1 if row.count < _FEW else 1e-4) * typical * math.sqrt(row.count)
+        negligible = (0.1 if row.size < _FEW else 1e-4) * typical * math.sqrt(row.size)
         if row.usual_error < _CHAOTIC * row.norm:
             tolerated = min(_MOST * row.norm, _TIMES * row.usual_error + _SLACK * row.norm)
             if row.error > tolerated + negligible or not row.found_norm:
@@ -69,7 +69,7 @@ def require_alike(own: Results, found: Results, usual: Results, norms: bool = Tr
                 )
         elif norms and row.norm > 100 * negligible:
             usual_ratio, ratio = row.usual_norm / row.norm, row.found_norm / row.norm
-            is_resized = row.count >= _MANY and abs(ratio - 1) > max(_RESIZED, 3 * abs(usual_ratio - 1))
+            is_resized = row.size >= _MANY and abs(ratio - 1) > max(_RESIZED, 3 * abs(usual_ratio - 1))
             if is_resized or ratio < 0.1 * min(1, usual_ratio):
                 raise StepAside(f"{row.name} was {ratio:.2f} times the script's in size")
     found_whole, usual_whole = (

@@ -82,7 +82,7 @@ class Models:
 
         @patches.around(nn.Module, "compile")
         def compile_in_place(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-            earlier = vars(module).get(_ENTRY)
+            earlier: Any = vars(module).get(_ENTRY)
             original(module, *args, **kwargs)
             compiled = vars(module)[_ENTRY]
 
@@ -97,9 +97,9 @@ class Models:
                 entry.model.compiled = compiled
 
         @patches.around(nn.Module, "_replicate_for_data_parallel")
-        def replicate(original: Function, module: nn.Module) -> nn.Module:
+        def replicate(original: Function, module: nn.Module) -> Any:
             """A replica starts with a copy of every attribute, and so would call the original's weights."""
-            replica = original(module)
+            replica: nn.Module = original(module)
             if isinstance(entry := vars(replica).get(_ENTRY), _Entry):
                 del vars(replica)[_ENTRY]
                 if (model := entry.model) and model.inner is module:

@@ -85,7 +85,7 @@ def is_scalar(value: Any) -> bool:
 def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The attributes that it may read, and the globals."""
     attributes = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
-    named_globals = set()
+    named_globals = set[str]()
     for step in dis.get_instructions(code):
         if step.opcode in dis.hasname:
             (named_globals if "GLOBAL" in step.opname else attributes).add(step.argval)
