@@ -1,7 +1,7 @@
 """What do guards and audits cost? python benchmarks/guards.py FOLDER
 
 FOLDER holds the public mnist script and its data. Turns with the guards alternate, in one process, with turns in
-which every check is answered beforehand and steps are not counted. An audit is timed by itself, and spread over the
+which nothing is checked or counted. An audit is timed by itself, and spread over the
 steps between two of them.
 """
 
@@ -20,10 +20,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks as step_hooks
 from scalesweep.trainables.data.held import Held
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.job import APPLY, Brief, Job, Seat
-from scalesweep.trainables.levers import cuda_graphs, fused_optimizer
+from scalesweep.trainables.levers import fused_optimizer
 from scalesweep.trainables.process.applied import Applied
-from scalesweep.trainables.proof.audit import Auditor
-from scalesweep.trainables.training.model import Model
 from scalesweep.vocabulary.axes import AXES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -36,36 +34,38 @@ def mnist():
     options = {"shuffle": True, "num_workers": 1, "persistent_workers": True, "pin_memory": True, "drop_last": True}
     loader = torch.utils.data.DataLoader(data, 64, **options)
     model = runpy.run_path(f"{sys.argv[1]}/examples/mnist/main.py")["Net"]().to(DEVICE)
-    return model, torch.optim.Adadelta(model.parameters()), itertools.chain.from_iterable(itertools.repeat(loader))
+    return model, torch.optim.Adadelta(model.parameters()), itertools.chain.from_iterable(itertools.repeat(loader)), 10
 
 
 def resnet50():
     model, batch = torchvision.models.resnet50().to(DEVICE), torch.rand(96, 3, 224, 224, device=DEVICE)
     labels = torch.randint(1000, (96,), device=DEVICE)
-    return model, torch.optim.SGD(model.parameters(), 1e-3, 0.9), itertools.repeat((batch, labels))
+    return model, torch.optim.SGD(model.parameters(), 1e-3, 0.9), itertools.repeat((batch, labels)), 1
 
 
-def turn(model, optimizer, batches, steps):
-    """Seconds a step. The loss is read, so that no guard can hide in the card's shadow."""
+def turn(model, optimizer, batches, reads_every, steps):
+    """Seconds a step. Reading the loss drains the card, so that the next guard cannot hide in its shadow."""
     began = time.perf_counter()
-    for x, y in itertools.islice(batches, steps):
+    for number, (x, y) in enumerate(itertools.islice(batches, steps)):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE))
         loss.backward()
         optimizer.step()
-        if steps < 50:
+        if number % reads_every == 0:
             loss.item()
     loss.item()
     return (time.perf_counter() - began) / steps
 
 
 def unguarded(patches, training):
+    """Leaves the levers' own work, and nothing else of scalesweep."""
     (model,) = training.models.all
+    module, layers = model.inner, model.layers[1:]
     kinds = model.notes["cuda_graphs"].kinds[model.state].values() if "cuda_graphs" in model.notes else ()
-    capture = next((kind.captures[0] for kind in kinds if kind.captures), None)
-    patches.set(cuda_graphs, "_find", lambda *_: capture)
-    patches.set(Model, "know_state", lambda _: None)
-    patches.set(Auditor, "_is_due", lambda *_: False)
+    if capture := next((kind.captures[0] for kind in kinds if kind.captures), None):
+        patches.set(module, "_compiled_call_impl", lambda x: capture.replay(((x,), {}), [x]))
+    else:
+        patches.set(module, "_compiled_call_impl", lambda x, chain=model.chain(layers): chain(module, (x,), {}))  # noqa: B008
     patches.set(Held, "has", lambda *_: True)
     patches.set(fused_optimizer._Fused, "_is_sound", lambda *_: True)
     patches.set(torch.autograd, "backward", torch.autograd.backward.__wrapped__)
@@ -102,4 +102,3 @@ def measure(build, settings, steps, turns):
 measure(mnist, {"cache": "device", "precision": "bf16"} | GRAPHS, 50, 60)
 if DEVICE == "cuda":
     measure(resnet50, {"precision": "bf16", "channels_last": True, "fused_optimizer": True} | GRAPHS, 10, 15)
-    measure(resnet50, {"precision": "bf16", "channels_last": True, "fused_optimizer": True}, 10, 15)

@@ -63,7 +63,8 @@ def train(build, device, settings, fault=None, order=Order.LAYOUT, steps=3):
         part.earlier_batch = batch().to(device)
         optimizer = torch.optim.SGD(model.to(device).parameters(), 1e-3)
 
-        def call(_, inner, module, args, kwargs):
+        def call(known, inner, module, args, kwargs):
+            known.tally.acting.add("planted")
             return fault(part, inner, module, args) if fault else inner(module, args, kwargs)
 
         with training.models.layered(Layer("planted", order, call)):

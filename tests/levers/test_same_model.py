@@ -244,6 +244,33 @@ def test_a_hook_that_comes_later_gets_the_scripts_own_precision(device):
     assert 0.4 < same(code, {"precision": "bf16"}, device).share("precision") <= 0.5
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_part_takes_bf16_and_no_graph(reentrant, device):
+    part = f"h = checkpoint(lambda h: self.drop(self.middle(h)), h, use_reentrant={reentrant})\nout = self.last(h)"
+    code = loop(part, "from torch.utils.checkpoint import checkpoint\nmodel.middle = nn.Linear(16, 16).to(device)")
+    levered = same(code + "result = [sum(result[40:60])]", {"precision": "bf16", "cuda_graphs": True}, device, 0.1)
+    assert levered.share("precision") > 0.9 and "`checkpoint`" in levered.why("cuda_graphs")
+
+
+def test_transformers_models_take_the_levers():
+    code = """
+        import transformers as hf
+        sizes = dict(vocab_size=50, num_hidden_layers=1, hidden_size=16, num_attention_heads=2)
+        model = {}.train()
+        optimizer, result = torch.optim.AdamW(model.parameters(), 1e-3), []
+        for tokens in torch.randint(50, (30, 4, 8)):
+            optimizer.zero_grad()
+            (loss := model(input_ids=tokens, labels=tokens).loss).backward()
+            optimizer.step()
+            result.append(loss.item())
+        """
+    settings = {"precision": "bf16", "cuda_graphs": True}
+    bert = same(code.format("hf.BertForMaskedLM(hf.BertConfig(**sizes))"), settings, "cpu", 0.01)
+    gpt = same(code.format("hf.GPT2LMHeadModel(hf.GPT2Config(**sizes))"), settings, "cpu", 0.01)  # it returns a cache
+    assert min(bert.share("precision"), bert.share("cuda_graphs"), gpt.share("precision")) > 0.9
+
+
 def test_tf32_is_for_training_calls_alone():
     code = loop("seen.add((self.training, torch.backends.cuda.matmul.allow_tf32))", "seen = set()") + "model.eval()(x)"
     assert run(code, {"precision": "tf32"}).variables["seen"] == {(True, False), (True, True), (False, False)}

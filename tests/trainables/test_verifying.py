@@ -186,3 +186,20 @@ odd.is_late, odd.calls = False, 0
     code = code.replace("nn.ReLU()", "odd").replace("model = ", odd + "model = ")
     graphed = verify(code, cuda_graphs=True)
     assert graphed.losses == pytest.approx(verify(code).losses, rel=0.02) and reason in graphed.log
+
+
+def test_what_a_dataset_imports_on_the_way_is_none_of_its_files(verify):
+    assert verify(training("len(__import__('colorsys').__name__)"), cache="host").figures["cache"] == "host"
+
+
+def test_a_verifying_trial_compares_single_steps_and_names_a_lever_that_fails(script):
+    job = {"kind": "verify", "steps": 20, "guarded": True}
+    sound = script(training(), job=job, precision="bf16", channels_last=True)
+    assert sound.figures["audits"] == 2 and 0 < sound.figures["step_error"] < 0.05
+    halving = (
+        "model[1].register_forward_hook(lambda m, i, o: o if o.stride(1) > 1 else (o + o.detach()) / 2)\nbatches ="
+    )
+    wrong = script(training().replace("batches =", halving), job=job, precision="bf16", channels_last=True)
+    assert wrong.status == "skipped" and wrong.error.startswith(
+        "channels_last=true steps aside: in a check of one step"
+    )

@@ -25,9 +25,22 @@ def widened(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALVES else value
 
 
+def widen_all(output: Any, depth: int = 3) -> Any:
+    """Inside objects too, such as a distribution or a transformer's cache."""
+
+    def widen(leaf: Any) -> Any:
+        if depth and hasattr(leaf, "__dict__") and not isinstance(leaf, torch.Tensor | torch.nn.Module | type):
+            for name, value in list(vars(leaf).items()):
+                if any(each.dtype in HALVES for each in batches.reachable_tensors(value, depth - 1)):
+                    vars(leaf)[name] = widen_all(value, depth - 1)
+        return widened(leaf)
+
+    return batches.map_leaves(widen, output)
+
+
 def last_weights(output: Any) -> list[torch.Tensor]:
     """Of the products from which the outputs come with no other product or normalisation between."""
-    queue = [each.grad_fn for each in batches.reachable_tensors(output) if each.grad_fn]
+    queue = [each.grad_fn for each in batches.tensors(output) or batches.reachable_tensors(output) if each.grad_fn]
     seen, found = set(queue), list[Any]()
     while queue:
         node = queue.pop()

@@ -5,6 +5,7 @@ import functools
 import pickle
 import random
 import re
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -73,7 +74,7 @@ class _Read:
             around(random, "_urandom")(self._count_entropy)  # as `numpy.random.default_rng()` does, unseeded
         watch, together, samples = self._watch, getattr(dataset, "__getitems__", None), []
         drawn, chunk, read_before = chance.states(), _Chunk(rows=watch.rows(indices)), _bytes_read()
-        began, self._entropy = time.monotonic(), 0
+        began, self._entropy, modules = time.monotonic(), 0, len(sys.modules)
         for index in indices:
             samples.append(together([index])[0] if together else dataset[index])
             chunk.files.append(self._files())
@@ -84,7 +85,7 @@ class _Read:
             raise StepAside(f"the same samples differ when read twice, {_FROZEN}")
         if not watch.holds() or watch.rows(indices) != chunk.rows:
             raise StepAside("reading the dataset changes it, as a generator or a record of its own does")
-        if read > 1000 and not any(chunk.files) and not watch.reach.files:
+        if read > 1000 and not any(chunk.files) and not watch.reach.files and modules == len(sys.modules):
             raise StepAside("a library reads the samples from files, whose changes cannot be seen")
         stacked = _stacked(samples) if self._stacks else None
         chunk.content = pickle.dumps(batches.map_leaves(_own, samples)) if stacked is None else stacked

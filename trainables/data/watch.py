@@ -4,9 +4,11 @@ Its small state is compared whole. Of a table with a row for each sample, only a
 """
 
 import io
+import itertools
 import os
 import pickle
 import sys
+import traceback
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +19,7 @@ from torch.utils.data import DataLoader, Subset
 from scalesweep.trainables import limits
 from scalesweep.trainables.data import reading
 from scalesweep.trainables.hooks.patcher import Function, around
+from scalesweep.trainables.hooks.trail import Trail
 from scalesweep.trainables.training import chance
 from scalesweep.trainables.training.snapshot import Snapshot, checksum, stamp
 from scalesweep.trainables.training.tally import StepAside
@@ -151,6 +154,14 @@ def have_not_changed(files: Files) -> bool:
     return list(map(stamp, files)) == list(files.values())
 
 
+def _is_incidental() -> bool:
+    """Whether a file is being used to import a module, or by a trial to note which files are."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 10)
+    return any(
+        frame.f_code is Trail.note.__code__ or "<frozen importlib" in frame.f_code.co_filename for frame, _ in frames
+    )
+
+
 def note_files() -> Callable[[], Files]:
     """For a worker. The function that it returns gives the files that were used since its last call."""
     paths: Files = {}
@@ -160,7 +171,9 @@ def note_files() -> Callable[[], Files]:
         nonlocal is_stamping
         if isinstance(path, str | bytes | os.PathLike) and not is_stamping and (name := os.fspath(path)) not in paths:
             is_stamping = True
-            paths[name], is_stamping = stamp(name), False
+            if not _is_incidental():
+                paths[name] = stamp(name)
+            is_stamping = False
 
     def hear(event: str, details: tuple[Any, ...]) -> None:
         if event in ("open", "os.listdir", "os.scandir", "sqlite3.connect"):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from scalesweep.trainables.training import batches, chance
@@ -29,6 +30,8 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **kwargs or {})
+        if operator is _aten._cudnn_rnn.default and not (args[11] and args[12]):
+            args = args[:15]  # it is handed cuDNN's dropout state even where it has no dropout
         given, made = batches.tensors((args, kwargs)), batches.tensors(result)
         if any(each.layout is not torch.strided for each in (*given, *made)):
             self.objection = "the model uses sparse tensors"
@@ -52,6 +55,8 @@ def inspected(device: torch.device, watched: Iterable[torch.Tensor]) -> Iterator
         raise StepAside("a profiler is running")
 
     def see(frame: Any, event: str, called: Any) -> None:
+        if frame.f_code.co_filename == checkpoint.__file__:  # its Python runs again in the backward pass
+            outside.append("checkpoint")
         is_outside = event == "c_call" and (called.__module__ in _OUTSIDE or called.__name__ in _OUTSIDE_CALLS)
         if is_outside and owner(frame.f_code.co_filename) is None and called.__name__ != "sleep":
             outside.append(called.__name__)

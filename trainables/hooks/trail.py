@@ -43,7 +43,7 @@ class Trail:
             backups.patch(self.writing)
         after_import("torch")(lambda torch: setattr(self, "_is_traced", torch.compiler.is_dynamo_compiling))
 
-    def _note(self, kind: str, what: Any) -> None:
+    def note(self, kind: str, what: Any) -> None:
         if (kind, what) not in self._seen:
             self._seen.add((kind, what))
             file = self._os_open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)  # the script may close any other
@@ -52,7 +52,7 @@ class Trail:
 
     def moment(self, kind: str) -> None:
         time.sleep(0.01)  # files' times come from a clock that ticks more slowly than this one
-        self._note(kind, time.time())
+        self.note(kind, time.time())
         time.sleep(0.01)
 
     def _absolute(self, file: Any) -> str | None:
@@ -67,7 +67,7 @@ class Trail:
 
     def writing(self, file: Any) -> None:
         if (path := self._absolute(file)) and (WROTE, path) not in self._seen:
-            self._note(WROTE, path)
+            self.note(WROTE, path)
             if self._backups:
                 backups.keep(path, self._backups)
 
@@ -78,11 +78,11 @@ class Trail:
             return
         if (path := self._absolute(file)) and (READ, path) not in self._seen:
             self._alike[kind] += not any(part in path for part in _INSTALLED)
-            self._note(READ, path)
+            self.note(READ, path)
 
     def _missing(self, file: Any) -> None:
         if len(self._seen) < 100_000 and _asked_by_user() and (path := self._absolute(file)):
-            self._note(MISSED, path)
+            self.note(MISSED, path)
 
     def _patch_files(self) -> None:
         def opening(original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +123,7 @@ class Trail:
         @around(type(os.environ), "__getitem__")
         def get(original: Function, variables: Any, name: Any) -> Any:
             if not self._is_traced() and (VARIABLE, name) not in self._seen and _asked_by_user():
-                self._note(VARIABLE, os.fsdecode(name))
+                self.note(VARIABLE, os.fsdecode(name))
             return original(variables, name)
 
     def note_program(self) -> None:

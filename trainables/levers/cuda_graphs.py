@@ -136,7 +136,7 @@ def _find(model: Model, inner: Call, args: Any, kwargs: Any) -> Capture | None:
 def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
     capture = None
     try:
-        if module is not model.inner:
+        if "_is_replica" in module.__dict__:
             raise StepAside("DataParallel makes new replicas at each step")
         capture = _find(model, inner, args, kwargs)
     except Exception as error:

@@ -17,7 +17,6 @@ from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage
 from scalesweep.trainables.training import batches, graph, rerun
 from scalesweep.trainables.training.model import Call, Layer, Model, Order
-from scalesweep.trainables.training.tally import StepAside
 from scalesweep.trainables.training.training import Training
 
 AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -102,9 +101,7 @@ class _Half:
         if not is_known:
             self._learn(model, output)
         if any(each.dtype is self._dtype for each in batches.reachable_tensors(output)):
-            output = batches.map_leaves(heads.widened, output)
-            if self._training.guarded and any(each.dtype is self._dtype for each in batches.reachable_tensors(output)):
-                raise StepAside("the model returns objects that would hold tensors in half precision")
+            output = heads.widen_all(output)
         return output
 
     def _backward(self, inner: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:

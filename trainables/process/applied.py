@@ -28,25 +28,25 @@ class Applied:
         self._pid = 0
         training.audit_every = _AUDIT_EVERY
         training.watch(self.patches)
-        training.steps.on_step.append(self._on_step)
+        training.steps.after(1, self._now_and_then)
         training.tally.on_aside.append(self._account)
         self.patches.enter_context(levers.installed(training, job.applied()))
 
-    def _on_step(self, skipped: bool) -> None:
-        if self.training.steps.count % _ACCOUNT_EVERY == 1:
-            if not self._pid:  # a rank may be a fork, and then runs no `atexit`
-                self._pid, weight = os.getpid(), self.training.steps.first_weight()
-                self._surroundings = reporting.describe(torch.device("cpu") if weight is None else weight.device)
-                atexit.register(self._account)
-                multiprocessing.util.Finalize(None, self._account, exitpriority=0)
-            self._account()
+    def _now_and_then(self) -> None:
+        if not self._pid:  # a rank may be a fork, and then runs no `atexit`
+            self._pid, weight = os.getpid(), self.training.steps.first_weight()
+            self._surroundings = reporting.describe(torch.device("cpu") if weight is None else weight.device)
+            atexit.register(self._account)
+            multiprocessing.util.Finalize(None, self._account, exitpriority=0)
+        self._account()
+        self.training.steps.after(_ACCOUNT_EVERY, self._now_and_then)
 
     def _account(self) -> None:
         """For the process that started the command, which tells the user."""
         training, draft = self.training, Path(self._mailbox, f"{os.getpid()}.draft")
         if self._pid != os.getpid():
             return
-        account = {"steps": training.steps.count, "acted": training.tally.steps, "reasons": training.tally.reasons}
+        account = {"steps": training.tally.count, "acted": training.tally.steps, "reasons": training.tally.reasons}
         with contextlib.suppress(OSError):  # a full disk must not end the training
             draft.write_text(json.dumps(account | {"audits": len(training.audited), "on": self._surroundings}))
             draft.replace(draft.with_suffix(ACCOUNT))

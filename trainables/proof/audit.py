@@ -50,12 +50,8 @@ class Auditor:
             patches.add(self._training.steps.around_backward, self._backward)
             yield
 
-    def _is_due(self, model: Model) -> bool:
-        training, state = self._training, model.state
-        history = model.notes.get(_NAME) or model.notes.setdefault(_NAME, _History())
-        calls, history.calls = history.calls, history.calls + 1
-        if model.is_proven and calls % _ROUND and (state is None or state.written is not None):
-            return False
+    def _is_due(self, model: Model, history: _History) -> bool:
+        training, state, calls = self._training, model.state, history.calls - 1
         if training.audit_every is None and training.steps.count > _FIRST_STEPS:
             return False
         if state and state.written is None and not rerun.has_peers(model.inner):  # ranks must audit alike
@@ -68,11 +64,13 @@ class Auditor:
         return not model.is_proven
 
     def _call(self, model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
-        is_first = module is model.inner or all(each.device == model.device for each in batches.tensors(args))
-        if not (self._is_due(model) if is_first else not model.is_proven):  # DataParallel's first card stands for all
+        if "_is_replica" in module.__dict__ and any(each.device != model.device for each in batches.tensors(args)):
+            return (inner if model.is_proven else model.plain)(module, args, kwargs)  # the first card stands for all
+        history, state = model.notes.get(_NAME) or model.notes.setdefault(_NAME, _History()), model.state
+        history.calls = calls = history.calls + 1
+        is_usual = model.is_proven and calls % _ROUND != 1 and (state is None or state.written is not None)
+        if is_usual or not self._is_due(model, history):
             return inner(module, args, kwargs)
-        if not is_first:
-            return model.plain(module, args, kwargs)
         step = Step(model, args, kwargs)
         step.listen(output := model.plain(module, args, kwargs))
         for layer in model.layers:

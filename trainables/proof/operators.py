@@ -1,11 +1,13 @@
 """Makes the passes of an audit comparable, operator by operator."""
 
+import copy
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
-from scalesweep.trainables.hooks.patcher import Function
+from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.training import batches
 from scalesweep.trainables.training.tally import StepAside
 
@@ -17,6 +19,7 @@ _PRODUCTS = {
 _NORMS = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _DROPOUT_AT = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
+_CHECKPOINT = "_checkpoint_without_reentrant_generator"
 _DRAWS_LIKE = {"rand_like", "randn_like"}
 _DRAWS_INTO = {"normal_", "uniform_", "bernoulli_", "exponential_"}
 
@@ -72,7 +75,28 @@ class Operators(TorchFunctionMode):
         """
         super().__init__()
         self._bits, self._record, self._draws = bits, record, draws
-        self._follow = None if follow is None else iter(follow)
+        self._follow, self._at = follow, 0
+
+    def reach_checkpoints(self, patches: Patches) -> None:
+        """A checkpointed part runs again in the backward pass, and must then be treated as it was the first time."""
+
+        @patches.around(checkpoint, _CHECKPOINT + "_impl" * hasattr(checkpoint, _CHECKPOINT + "_impl"))
+        def checkpointing(original: Function, part: Function, *args: Any, **kwargs: Any) -> Any:
+            mode = Operators(self._bits, follow=self._follow, draws=self._draws)
+            mode._at = self._at
+
+            def again(*args: Any, **kwargs: Any) -> Any:
+                with copy.copy(mode):
+                    return part(*args, **kwargs)
+
+            return original(again, *args, **kwargs)
+
+        @patches.around(checkpoint.CheckpointFunction, "apply")
+        def reentering(original: Function, part: Function, preserves: bool, *args: Any) -> Any:
+            """The older kind cannot give its gradients without adding them to the weights'."""
+            if not any(each.requires_grad for each in args if isinstance(each, torch.Tensor)):
+                return original(part, preserves, *args)
+            return checkpoint.checkpoint(part, *args, use_reentrant=False, preserve_rng_state=preserves)
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
@@ -97,9 +121,9 @@ class Operators(TorchFunctionMode):
         if self._record is not None:
             self._record.append(value.detach().to("cpu" if _is_crowded(value.device) else value.device, copy=True))
         if self._follow is not None:
-            if (recorded := next(self._follow, None)) is None or recorded.shape != value.shape:
+            if self._at == len(self._follow) or self._follow[self._at].shape != value.shape:
                 raise Diverged("the model took another path")
-            value = _Replaced.apply(value, recorded)
+            value, self._at = _Replaced.apply(value, self._follow[self._at]), self._at + 1
         return self._rounded(value) if self._bits else value
 
 

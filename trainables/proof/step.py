@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.proof.distance import Results, require_alike
 from scalesweep.trainables.proof.operators import Diverged, Operators
 from scalesweep.trainables.training import batches, rerun
@@ -75,9 +76,13 @@ class Step:
         """A recording cannot be followed layer by layer, so it is compared with the pass that it stands for."""
         is_compiled = any(layer.order is Order.COMPILE for layer in layers)
         # A graph is captured over its first few calls. Those get another batch, so that a stale one shows.
-        for _ in range(3 if any(layer.order is Order.GRAPHS for layer in layers) else 1):
-            self._run(layers, arguments=batches.map_leaves(_otherwise, self._arguments))
+        other = batches.map_leaves(_otherwise, self._arguments)
         self.model.tally.acting.clear()
+        for _ in range(3 if any(layer.order is Order.GRAPHS for layer in layers) else 1):
+            self._run(layers, backward=False, arguments=other)
+        if not any(layer.is_frozen and layer.axis in self.model.tally.acting for layer in layers):
+            return 0.0  # it has stepped aside
+        self._run(layers, arguments=other)
         found = self._run(layers)
         drawing = [*eager, *(layer.like for layer in layers if layer.like and layer.axis in self.model.tally.acting)]
         # A graph runs the very same kernels, so its yardstick is only the same pass once more.
@@ -122,10 +127,12 @@ class Step:
         sources |= {f"the gradient of input {at + 1}": each for at, each in enumerate(batches.tensors(leaves))}
         sources = {name: each for name, each in sources.items() if each.requires_grad}
         before = {name: each.clone() for name, each in module.named_buffers() if each.is_floating_point()}
-        with state.rewinding(self._moment.generator), self._moment.again(), contextlib.ExitStack() as stack:
+        with state.rewinding(self._moment.generator), self._moment.again(), Patches() as patches:
             if reseed:
                 self._moment.generator.manual_seed(self._moment.generator.initial_seed() // 2 + 1)
-            stack.enter_context(rerun.uncompiled() if mode else contextlib.nullcontext())
+            if mode:
+                patches.enter_context(rerun.uncompiled())
+                mode.reach_checkpoints(patches)
             with mode or contextlib.nullcontext():
                 outputs = batches.reachable_tensors(model.chain(layers)(module, args, kwargs))
             if model.state and model.state.written is None:

@@ -22,6 +22,9 @@ from scalesweep.trainables.training.tally import Tally, reason
 
 Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
+_has_gradients, _is_tracing = torch.is_grad_enabled, torch._C._is_tracing
+_is_transforming = torch._C._are_functorch_transforms_active
+_COMPILER = vars(torch.compiler)
 _STATES = 4  # that are remembered, since a script may go back and forth between them
 _WALKS, _STEPS_PER_WALK = 16, 200  # finding a model's state takes milliseconds, so it is rationed
 
@@ -56,7 +59,7 @@ class Layer:
 
 def is_exporting() -> bool:
     """Under a tracer or one of torch.func's transforms."""
-    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
+    return _is_tracing() or _is_transforming() or torch.compiler.is_compiling()
 
 
 def roots(module: nn.Module) -> list[Any]:
@@ -145,39 +148,36 @@ class Model:
             self.state = Snapshot(roots(self.inner), self.device_type)
             self._states = [self.state, *states[: _STATES - 1]]
 
-    def enter(self, caller: FrameType, is_first_step: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def enter(self, caller: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call from the script. Levers act only if a backward pass has gone through an earlier one from that line.
 
         So evaluation keeps the script's own arithmetic, even where the script forgets `eval()` or `no_grad()`.
         """
         if not self.layers:
             return self.call(*args, **kwargs)
-        site, is_candidate = None, torch.is_grad_enabled() and not is_exporting()
-        if is_candidate:
-            site = id(caller.f_code), caller.f_lasti, self._module().training  # type: ignore[union-attr]
-        # A sweep sizes the first step as it will size the others. A real training begins with an audit anyway.
-        self.trains = site in self._sites or (is_candidate and is_first_step and not self._guarded)
+        site, trains = None, False
+        if _has_gradients() and not (_is_tracing() or _is_transforming() or _COMPILER.get("_is_compiling_flag")):
+            site = id(caller.f_code), caller.f_lasti, self._inner().training  # type: ignore[union-attr]
+            # A sweep sizes the first step as it will size the others. A real training begins with an audit anyway.
+            trains = site in self._sites or (not self.tally.count and not self._guarded)
+        if trains:
+            self.know_state()
+        self.trains, state = trains, self.state
         try:
-            if self.trains:
-                self.know_state()
-            state = self.state
-            output = self._recovering(args, kwargs) if self._guarded else self.call(*args, **kwargs)
-            if self.trains and state and state.written is None:
-                state.settle()
+            output = self.call(*args, **kwargs)
+        except torch.cuda.OutOfMemoryError as error:
+            if not (self._guarded and any(each.order is Order.GRAPHS for each in self.layers)):
+                raise
+            error.__traceback__ = None  # which holds the activations
+            self.refuse("cuda_graphs", "the card ran out of memory beside the graphs")
+            output = self.call(*args, **kwargs)
         finally:
             self.trains = False
+        if trains and state and state.written is None:
+            state.settle()
         if site and site not in self._sites:
             self._await_backward(site, output)
         return output
-
-    def _recovering(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            return self.call(*args, **kwargs)
-        except torch.cuda.OutOfMemoryError:
-            if not any(each.order is Order.GRAPHS for each in self.layers):
-                raise
-        self.refuse("cuda_graphs", "the card ran out of memory beside the graphs")
-        return self.call(*args, **kwargs)
 
     def _await_backward(self, site: tuple[int, int, bool], output: Any) -> None:
         def promote(_: Any) -> None:

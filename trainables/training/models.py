@@ -38,7 +38,7 @@ class Models:
         self._all: list[Model] = []
         self._layers: list[Layer] = []
         self._inside = False
-        self._look_until, self._looks = 0, _MOST_LOOKS
+        self._looks = _MOST_LOOKS
 
     @property
     def all(self) -> list[Model]:
@@ -77,7 +77,6 @@ class Models:
         patches.set(nn.Module, _ENTRY, None)
         patches.callback(self._leave)
         patches.add(self._steps.on_optimizer, self._look_again)
-        patches.add(self._steps.on_step, self._after_step)
         self._look_again()
 
         @patches.around(nn.Module, "compile")
@@ -118,13 +117,13 @@ class Models:
     def _look_again(self) -> None:
         self._looks -= not self.is_looking
         if self._looks >= 0:
-            self.is_looking, self._look_until = True, self._steps.count + _LOOKED_STEPS
+            self.is_looking = True
+            self._steps.after(_LOOKED_STEPS, self._stop_looking)
             self._look()
 
-    def _after_step(self, skipped: bool) -> None:
-        if self.is_looking and self._steps.count >= self._look_until:
-            self.is_looking = False
-            self._look()
+    def _stop_looking(self) -> None:
+        self.is_looking = False
+        self._look()
 
     def _look(self) -> None:
         def meet(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -143,13 +142,21 @@ class Models:
             return (own or module._call_impl)(*args, **kwargs)
         model = Model(module, weight.device, self._tally, self._guarded)
         self._adopt(model)
-        return self._call(model, caller, args, kwargs)
+        with self.within():
+            return model.enter(caller, args, kwargs)
 
     def _adopt(self, model: Model) -> None:
         def outer(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or self._inside or threading.get_ident() != model.thread:
                 return model.plain(model.module, args, kwargs)
-            return self._call(model, sys._getframe(2), args, kwargs)
+            if self.is_looking:
+                with self.within():
+                    return model.enter(sys._getframe(2), args, kwargs)
+            self._inside = True
+            try:
+                return model.enter(sys._getframe(2), args, kwargs)
+            finally:
+                self._inside = False
 
         def inner(*args: Any, **kwargs: Any) -> Any:
             return model.plain(model.inner, args, kwargs) if is_dynamo_compiling() else model.levered(*args, **kwargs)
@@ -167,13 +174,3 @@ class Models:
         model.arrange(self._layers)
         for action in self.on_new:
             action(model)
-
-    def _call(self, model: Model, caller: Any, args: Any, kwargs: Any) -> Any:
-        if self.is_looking:
-            with self.within():
-                return model.enter(caller, not self._steps.count, args, kwargs)
-        self._inside = True
-        try:
-            return model.enter(caller, False, args, kwargs)
-        finally:
-            self._inside = False

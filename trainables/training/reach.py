@@ -10,6 +10,7 @@ import datetime
 import dis
 import enum
 import functools
+import gc
 import io
 import logging
 import os
@@ -37,15 +38,9 @@ _UNCHANGING = (
     *(type(threading.Lock()), type(threading.RLock()), str, bytes, int, float),
 )
 _UNCHANGING_PACKAGES = {"numpy", "pyarrow", "typing", "_abc", "jinja2"}
-_FOUNDATIONS = {
-    OURS,
-    STANDARD,
-    "torch",
-    "numpy",
-    "pandas",
-    "PIL",
-    "scipy",
-}  # their own globals are no script's settings
+# The globals of these packages are no script's settings.
+_FOUNDATIONS = {OURS, STANDARD, "torch", "numpy", "pandas", "PIL", "scipy"}
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "__getattribute__"}
 _CALLED_UNNAMED = {
     *("__call__", "__getitem__", "__getitems__", "__getattr__", "__get__", "__len__", "__iter__", "__next__"),
@@ -95,6 +90,7 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(attributes), frozenset(named_globals)
 
 
+@functools.cache
 def _package(thing: type | types.ModuleType) -> str | None:
     """None for the user's own."""
     module = sys.modules.get(thing.__module__) if isinstance(thing, type) else thing
@@ -120,6 +116,7 @@ class Reach:
         self.files: list[str] = []  # behind memory maps
         self.probes: list[Probe] = []
         self.opaque: list[Any] = []  # no change in these can be seen
+        self.unread: set[int] = set()  # dicts that torch's own layers never look in, and their statistics' gradients
         self.has_generator = self.is_shared = False  # a random one of its own; memory that other processes can write
         self._lengths, self._queue = set(lengths), list(roots)
         self._seen: dict[int, Any] = {id(each): each for each in (*chance.sources(), sys.stdout, sys.stderr)}
@@ -256,6 +253,13 @@ class Reach:
         self._queue.append(kind)
         slots = [name for each in kind.__mro__ for name, member in vars(each).items() if _is_slot(each, member)]
         self._space(dict.fromkeys(slots), Attributes(thing), _package(kind))
+        if (
+            kind.__module__.startswith("torch.nn.modules.")
+            and isinstance(thing, torch.nn.Module)
+            and not hasattr(kind, "__iter__")
+        ):
+            self.unread.update(id(each) for each in (thing._parameters, thing._buffers, thing._modules) if not each)
+            self.unread.update(id(thing._buffers[name]) for name in _STATISTICS if name in thing._buffers)
         if isinstance(values := getattr(thing, "__dict__", None), dict):
             self.dicts.append(values)
             self._space(values, values, _package(kind))
@@ -265,6 +269,8 @@ class Reach:
         kind = type(thing)
         package = kind.__module__.partition(".")[0]
         if package in _UNCHANGING_PACKAGES and not isinstance(thing, Iterator):
+            return
+        if kind.__module__.startswith("torch._") and not isinstance(thing, torch.nn.Module):  # the compiler's own
             return
         if package == "pandas" and hasattr(thing, "_mgr"):  # `df[name] = ...` replaces a block, and `loc` writes in one
             self.probes.append(Probe(lambda: [id(block.values) for block in thing._mgr.blocks]))
@@ -322,6 +328,8 @@ def _parts(thing: Any) -> list[Any] | None:
         return [thing.func, thing.args, thing.keywords]
     if isinstance(thing, staticmethod | classmethod | functools._lru_cache_wrapper):
         return [thing.__wrapped__]
+    if isinstance(thing, types.MappingProxyType):
+        return gc.get_referents(thing)
     if isinstance(thing, property):
         return [thing.fget]
     return [] if type(thing).__name__ in ("PyCapsule", "cython_function_or_method", "_tuplegetter") else None

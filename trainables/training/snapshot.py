@@ -21,6 +21,7 @@ Place = tuple[Any, Any]  # a holder and a key in it
 WHOLE = object()  # as a key: the holder is a sequence, or its change cannot be placed more closely
 
 _HOOKS, _NONE = ("_forward_", "_backward_"), set[int]()
+_are_at = torch._C._tensors_data_ptrs_at_indices_equal
 _NEEDS_GRADIENT = attrgetter("requires_grad")
 
 
@@ -82,7 +83,7 @@ class Snapshot:
         self.placed = [each for each in found.tensors if each.device.type == device or not each.is_cpu]
         placed = set(map(id, self.placed))
         self.contents = [*found.arrays, *(each for each in found.tensors if id(each) not in placed)]
-        self._addresses, self._needs = self._placement()
+        self._note_placement()
         self._checksums, self._probed = list(map(checksum, self.contents)), self._probe()
         self._restless: set[int] = set()
         self._arrange()
@@ -97,14 +98,17 @@ class Snapshot:
         loose = [*(pair for pair in self._dicts if id(pair[0]) not in steady), *self._sequences]
         self._loose = _Columns([slot for slot in self._slots if id(slot[0]) not in steady], loose)
         # Each module has seven empty dicts of hooks, and torch numbers every hook that it adds.
-        unhooked = {id(value) for _, key, value in self._slots if _is_unhooked(key, value)}
+        unhooked = {id(value) for _, key, value in self._slots if _is_unhooked(key, value)} | self.reach.unread
         self._versioned = [each for number, each in steady.items() if number not in unhooked]
         self._versions, self._hooks, self._touched = list[int](), -1, set[int]()
         self._filled = [each for each, before in self._sequences if before]
         self._members = [member for _, before in self._sequences for member in before]
 
-    def _placement(self) -> tuple[list[int], list[bool]]:
-        return list(map(torch.Tensor.data_ptr, self.placed)), list(map(_NEEDS_GRADIENT, self.placed))
+    def _note_placement(self) -> None:
+        self._addresses: list[Any] = list(map(torch.Tensor.data_ptr, self.placed))
+        self._places = list(range(len(self.placed)))
+        self._trainable = [each for each in self.placed if id(each) not in self.reach.unread]
+        self._needs = list(map(_NEEDS_GRADIENT, self._trainable))
 
     def _probe(self) -> list[Any]:
         return [*(probe.read() for probe in self.reach.probes), *map(stamp, self.reach.files)]
@@ -121,7 +125,8 @@ class Snapshot:
                 return False
             return (
                 self._loose.hold()
-                and self._placement() == (self._addresses, self._needs)
+                and _are_at(self.placed, self._addresses, self._places)
+                and list(map(_NEEDS_GRADIENT, self._trainable)) == self._needs
                 and (not self._filled or self._has_same_members())
                 and self._flat == self._flat_copies
                 and (not self._probed or self._probe() == self._probed)
@@ -179,7 +184,7 @@ class Snapshot:
         self._dicts = [(each, was) for each, was in self._dicts if len(each) == len(was)]
         self._sequences = [(each, was) for each, was in self._sequences if id(each) not in holders]
         self.placed = [each for each in self.placed if id(each) in kept or id(each) not in stale]
-        self._addresses, self._needs = self._placement()
+        self._note_placement()
         self._arrange()
 
     def earlier(self, sequence: Any) -> list[Any] | None:

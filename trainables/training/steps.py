@@ -32,6 +32,8 @@ class Steps:
         self.on_update: list[Callable[[Any], None]] = []  # any optimizer has stepped
         self.on_succession: list[Callable[[], None]] = []  # another optimizer is counted from here on
         self.on_unseen: list[Callable[[], None]] = []  # the passes so far belonged to steps that were not seen
+        self._next_alarm = 0
+        self._alarms: dict[Callable[[], None], int] = {}
         self.count = 0
         self.backwards = self.last_backwards = 0  # in the step in progress, and in the one before
         self.has_begun = False  # with a backward pass
@@ -52,6 +54,18 @@ class Steps:
     def weights(self) -> list[torch.Tensor]:
         """Of the optimizer that is counted, or else of the first loss."""
         return [weight for each in self._weights if (weight := each()) is not None]
+
+    def after(self, steps: int, action: Callable[[], None]) -> None:
+        """Calls it once, when so many more steps have ended."""
+        self._alarms[action] = self.count + steps
+        self._next_alarm = min(self._alarms.values())
+
+    def _ring(self) -> None:
+        due = [each for each, count in self._alarms.items() if count <= self.count]
+        self._alarms = {each: count for each, count in self._alarms.items() if count > self.count}
+        self._next_alarm = min(self._alarms.values(), default=0)
+        for action in due:
+            action()
 
     def first_weight(self) -> torch.Tensor | None:
         return self._weights[0]() if self._weights else None
@@ -129,6 +143,8 @@ class Steps:
         self.last_backwards, self.backwards, self.count = self.backwards, 0, self.count + 1
         for action in self.on_step:
             action(skipped)
+        if self.count == self._next_alarm:
+            self._ring()
 
     def _is_counted(self, optimizer: Any) -> bool:
         self.stepped.add(optimizer)

@@ -12,7 +12,7 @@ class StepAside(Exception):
 def reason(error: BaseException) -> str:
     if isinstance(error, StepAside):
         return str(error)
-    first = str(error).strip().partition("\n")[0].rstrip(".")[:200]
+    first = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")[:200]
     return f"it failed with {type(error).__name__}: {first}"
 
 
