@@ -37,10 +37,14 @@ def mnist():
     return model, torch.optim.Adadelta(model.parameters()), itertools.chain.from_iterable(itertools.repeat(loader)), 10
 
 
-def resnet50():
+def resnet50(reads_every=10):
     model, batch = torchvision.models.resnet50().to(DEVICE), torch.rand(96, 3, 224, 224, device=DEVICE)
     labels = torch.randint(1000, (96,), device=DEVICE)
-    return model, torch.optim.SGD(model.parameters(), 1e-3, 0.9), itertools.repeat((batch, labels)), 1
+    return model, torch.optim.SGD(model.parameters(), 1e-3, 0.9), itertools.repeat((batch, labels)), reads_every
+
+
+def resnet50_reading_each_loss():
+    return resnet50(1)
 
 
 def turn(model, optimizer, batches, reads_every, steps):
@@ -101,4 +105,5 @@ def measure(build, settings, steps, turns):
 
 measure(mnist, {"cache": "device", "precision": "bf16"} | GRAPHS, 50, 60)
 if DEVICE == "cuda":
-    measure(resnet50, {"precision": "bf16", "channels_last": True, "fused_optimizer": True} | GRAPHS, 10, 15)
+    for build in (resnet50, resnet50_reading_each_loss):
+        measure(build, {"precision": "bf16", "channels_last": True, "fused_optimizer": True} | GRAPHS, 10, 9)

@@ -20,13 +20,13 @@ SCALESWEEP = [sys.executable, "-m", "scalesweep.sweeps"]
 # is ended at that line.
 SCRIPTS = {
     "mnist": ("examples/mnist", "main.py", "--epochs 4", "--seed", r"Accuracy: (\d+)/"),
-    "lstm": ("examples/word_language_model", "main.py --accel", "--epochs 3", "--seed", r"test ppl +([\d.]+)"),
+    "lstm": ("examples/word_language_model", "main.py --accel", "--epochs 2", "--seed", r"test ppl +([\d.]+)"),
     "cifar100": (
         "cifar100",
         "made_up_data.py -net vgg16 -gpu",
         "",
         "",
-        r"Epoch: 6, Average loss: ([\d.]+, Acc\w+: [\d.]+)",
+        r"Epoch: 4, Average loss: ([\d.]+, Acc\w+: [\d.]+)",
     ),
 }
 
@@ -36,6 +36,7 @@ parser.add_argument("out", type=Path)
 parser.add_argument("scripts", nargs="*", default=SCRIPTS)
 parser.add_argument("--budget", default="5m")
 options = parser.parse_intermixed_args()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would pass on ignoring it
 
 
 def train(name, seed, *launcher):

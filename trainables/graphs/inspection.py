@@ -30,8 +30,11 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **kwargs or {})
+        # A recurrent layer is handed cuDNN's dropout state, and saves it, even where it has no dropout.
+        if operator is _aten.detach.default and args[0].dtype is torch.uint8:
+            return result
         if operator is _aten._cudnn_rnn.default and not (args[11] and args[12]):
-            args = args[:15]  # it is handed cuDNN's dropout state even where it has no dropout
+            args = args[:15]
         given, made = batches.tensors((args, kwargs)), batches.tensors(result)
         if any(each.layout is not torch.strided for each in (*given, *made)):
             self.objection = "the model uses sparse tensors"
