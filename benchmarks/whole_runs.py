@@ -20,7 +20,13 @@ SCALESWEEP = [sys.executable, "-m", "scalesweep.sweeps"]
 # is ended at that line.
 SCRIPTS = {
     "mnist": ("examples/mnist", "main.py", "--epochs 4", "--seed", r"Accuracy: (\d+)/"),
-    "lstm": ("examples/word_language_model", "main.py --accel", "--epochs 2", "--seed", r"test ppl +([\d.]+)"),
+    "lstm": (
+        "examples/word_language_model",
+        "main.py --accel",
+        "--epochs 2 --save {seed}.pt",
+        "--seed",
+        r"test ppl +([\d.]+)",
+    ),
     "cifar100": (
         "cifar100",
         "made_up_data.py -net vgg16 -gpu",
@@ -42,7 +48,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 def train(name, seed, *launcher):
     """Its final figure, its seconds, and what `apply` said."""
     folder, command, shorter, seeding, figure = SCRIPTS[name]
-    words = [*launcher, "python", "-u", *f"{command} {shorter}".split(), *([seeding, str(seed)] if seeding else [])]
+    words = [
+        *launcher,
+        "python",
+        "-u",
+        *f"{command} {shorter.format(seed=seed)}".split(),
+        *([seeding, str(seed)] if seeding else []),
+    ]
     began, lines, seconds = time.monotonic(), [], None
     how = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen(words, cwd=options.folder / folder, **how) as run:

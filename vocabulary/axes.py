@@ -21,7 +21,7 @@ def _has_peers(settings: Settings) -> bool:
 
 @dataclass(frozen=True)
 class Axis:
-    """`trainables/levers/<name>.py` applies it, and sees whether it is in effect."""
+    """`trainables/levers/<name>.py` applies it, unless only the training's own loop can."""
 
     name: str
     kind: type
@@ -102,7 +102,7 @@ AXES = {
         Axis("pin_memory", bool, False, "the loader pins its batches", matters=_has_loader),
         Axis("persistent_workers", bool, False, "workers outlive an epoch", matters=_has_workers),
         Axis("prefetch_factor", int, 2, "batches each worker prepares ahead", matters=_has_workers),
-        Axis("channels_last", bool, False, "channels-last weights and inputs, 2D and 3D"),
+        Axis("channels_last", bool, False, "channels-last activations around convolutions, 2D and 3D"),
         Axis("compile", bool, False, "`torch.compile`"),
         Axis(
             "sync_batchnorm",
@@ -116,7 +116,7 @@ AXES = {
             "fused_optimizer",
             bool,
             None,
-            "the optimizer's `fused=True`",
+            "the optimizer's update in its fused kernel",
             remedy="Only Adam, AdamW, Adagrad and SGD have a fused form",
         ),
         Axis(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 
 import mlflow
@@ -101,16 +102,18 @@ def test_it_is_reused_after_a_comment_or_an_unrelated_change(swept):
 
 def test_a_killed_driver_leaves_the_files_as_they_were(tmp_path):
     (tmp_path / "ckpt.pt").write_text("mine")
-    (cache := tmp_path / "cache").mkdir()  # the one place where the script's writes are real
-    code = """
+    listener = socket.socket(type=socket.SOCK_DGRAM, family=socket.AF_UNIX)  # no file of the script's is real
+    listener.bind(address := f"\0scalesweep-test-{os.getpid()}"), listener.settimeout(120)
+    code = f"""
+        import socket
         torch.save(Net(), "ckpt.pt")
-        Path("cache/pid").write_text(str(os.getpid()))
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(str(os.getpid()).encode(), {address!r})
         time.sleep(600)
         """
     write_script(tmp_path, code)
     command = [*SCALESWEEP, "run", "--device", "cpu", "--", "python", "train.py"]
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"TORCH_HOME": str(cache)}) as driver:
-        pid = int(until(lambda: (cache / "pid").exists() and (cache / "pid").read_text()))
+    with listener, subprocess.Popen(command, cwd=tmp_path) as driver:
+        pid = int(listener.recv(64))
         family = psutil.Process(driver.pid).children(recursive=True)
         driver.kill()
     until(lambda: not alive(pid))

@@ -212,6 +212,6 @@ class _Replay(torch.autograd.Function):
             found = iter(capture.differentiable_backward(context, gradients))
         else:
             found = iter(capture.backward(gradients))
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not rerun.is_graph_retained():
             capture.user, context.capture, context.arguments = lambda: None, None, None
         return None, None, *(next(found) if needs else None for needs in context.needs)

@@ -68,7 +68,7 @@ def _allow_second_derivatives(piece: Function, inputs: Any, outputs: Any, moment
 
     def replace(compiled: Any, seeds: Any) -> Any:
         if not torch.is_grad_enabled():
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
+            if not rerun.is_graph_retained():
                 held.clear()
             return None
         sources = [each for each in held[0] if isinstance(each, torch.Tensor) and each.requires_grad]

@@ -13,6 +13,8 @@ from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.model import Layer
 
 _PRECISION = getattr(torch._C, "_get_fp32_precision_getter", None)
+# Of the backward pass in progress. Before torch 2.5 that cannot be asked.
+is_graph_retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
 class Moment:
