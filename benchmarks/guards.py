@@ -5,7 +5,6 @@ which nothing is checked or counted. An audit is timed by itself, and spread ove
 steps between two of them.
 """
 
-import contextlib
 import itertools
 import runpy
 import statistics
@@ -79,11 +78,8 @@ def unguarded(patches, training):
 
 def measure(build, settings, steps, turns):
     job = Job(dict.fromkeys(AXES) | settings, DEVICE, ".", command=("python",), kind=APPLY)
-    with (
-        tempfile.TemporaryDirectory() as mailbox,
-        contextlib.closing((applied := Applied(Brief(job, Seat(), 0, mailbox))).patches),
-    ):
-        training, parts = applied.training, build()
+    with tempfile.TemporaryDirectory() as mailbox, Patches() as levers:
+        training, parts = Applied(Brief(job, Seat(), 0, mailbox), levers).training, build()
         every, training.audit_every = training.audit_every, 10**9
         turn(*parts, steps)
         pairs = []

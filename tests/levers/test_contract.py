@@ -100,10 +100,11 @@ def test_a_trial_and_apply_do_the_same(axis, script, plain):
 
     tape = "import runpy; from scalesweep.trainables.graphs import recorder\n"
     tape += f"recorder.Recorder = runpy.run_path({str(HERE / 'tape.py')!r})['Recorder']\n"
+    tape += "sys.modules['scalesweep.trainables.live.taps'].Tap._restart = lambda _: 0\n"  # it comes by the clock
     ending = "\nfor at, step in enumerate(steps()):\n    at < 40 and say(step=step)\n    time.sleep(0.002)"
     outcome = script(tape + CODE + ending, job={"guarded": True}, **settings)
     assert outcome.status == "ok" and (outcome.figures.get(axis) == settings[axis] or axis == "sync_batchnorm")
-    in_trial = [each["step"] for each in said(outcome)][:12]  # later, a trial restarts workers to time that
+    in_trial = [each["step"] for each in said(outcome)][:12]
     assert [samples for _, samples in in_trial] == [samples for _, samples in under_apply[:12]]
     assert [loss for loss, _ in in_trial] == pytest.approx([loss for loss, _ in under_apply[:12]], rel=1e-5)
 

@@ -50,9 +50,7 @@ def applied(settings, device="cpu"):
     with Patches() as patches:
         if device == "cpu":
             patches.set(recorder, "Recorder", tape.Recorder)
-        running = Applied(Brief(job, Seat(), 0, patches.enter_context(tempfile.TemporaryDirectory())))
-        with running.patches:
-            yield running.training
+        yield Applied(Brief(job, Seat(), 0, patches.enter_context(tempfile.TemporaryDirectory())), patches).training
 
 
 def run(code, settings=None, device="cpu"):

@@ -20,17 +20,17 @@ _ACCOUNT_EVERY = 1000  # steps, for a training that is killed
 
 
 class Applied:
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, brief: Brief, patches: Patches) -> None:
         job, self._mailbox = brief.job, brief.mailbox
-        self.patches = Patches()
         self.training = training = Training(job.device, True, lambda stream: stream.__qualname__ == job.trains_on)
         self._surroundings: dict[str, str] = {}
         self._pid = 0
+        self._patches = patches  # dropping them would take the levers out
         training.audit_every = _AUDIT_EVERY
-        training.watch(self.patches)
+        training.watch(patches)
         training.steps.after(1, self._now_and_then)
         training.tally.on_aside.append(self._account)
-        self.patches.enter_context(levers.installed(training, job.applied()))
+        patches.enter_context(levers.installed(training, job.applied()))
 
     def _now_and_then(self) -> None:
         if not self._pid:  # a rank may be a fork, and then runs no `atexit`

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from scalesweep.trainables.hooks import renames, trackers
-from scalesweep.trainables.hooks.patcher import after_import
+from scalesweep.trainables.hooks.patcher import Patches, after_import
 from scalesweep.trainables.hooks.trail import Trail
 from scalesweep.trainables.job import APPLY, Brief
 
@@ -31,6 +31,11 @@ def attach() -> None:
 
 
 def _apply(brief: Brief) -> None:
-    from scalesweep.trainables.process.applied import Applied
+    patches = Patches()
+    try:
+        from scalesweep.trainables.process.applied import Applied
 
-    Applied(brief)
+        Applied(brief, patches)
+    except Exception as error:  # as under a torch that is too old. The training must not end for that
+        patches.close()
+        print(f"scalesweep: the recipe cannot be applied in this Python: {error!r}.", file=sys.stderr)

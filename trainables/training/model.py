@@ -64,7 +64,14 @@ def is_exporting() -> bool:
 
 def roots(module: nn.Module) -> list[Any]:
     """All that a call of it starts from."""
-    return [module, *(hooks for name, hooks in vars(every_module).items() if name.startswith("_global_forward"))]
+    return [
+        module,
+        *(
+            hooks
+            for name, hooks in vars(every_module).items()
+            if name.startswith(("_global_forward", "_global_backward"))
+        ),
+    ]
 
 
 class Model:

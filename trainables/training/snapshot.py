@@ -11,7 +11,6 @@ from operator import attrgetter, getitem, is_
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import dict_version
 from torch.utils.hooks import RemovableHandle
 
 from scalesweep.trainables.training import chance
@@ -21,6 +20,7 @@ Place = tuple[Any, Any]  # a holder and a key in it
 WHOLE = object()  # as a key: the holder is a sequence, or its change cannot be placed more closely
 
 _HOOKS, _NONE = ("_forward_", "_backward_"), set[int]()
+_dict_version = torch._C._dynamo.guards.dict_version
 _are_at = torch._C._tensors_data_ptrs_at_indices_equal
 _NEEDS_GRADIENT = attrgetter("requires_grad")
 
@@ -116,7 +116,7 @@ class Snapshot:
     def holds(self, contents: bool = True) -> bool:
         """Whether nothing has changed. Without `contents`, the numbers inside arrays and tensors are not read."""
         try:
-            versions = list(map(dict_version, self._versioned))
+            versions = list(map(_dict_version, self._versioned))
             if versions == self._versions and RemovableHandle.next_id == self._hooks:
                 self._touched = _NONE
             elif self._steady.hold():
