@@ -118,10 +118,14 @@ class Held:
         indices = (list(rows[at : at + size]) for at in range(0, len(rows), size))
         read, seed = _Read(self.watch, self.stacks), torch.default_generator.get_state()
         options = {"num_workers": workers, "pin_memory": False, "persistent_workers": False, "in_order": True}
-        for chunk in reading.iterator(loader, indices, seed, read, **options):
-            if chunk.objection:
-                raise StepAside(chunk.objection)
-            yield chunk
+        chunks = reading.iterator(loader, indices, seed, read, **options)
+        try:
+            for chunk in chunks:
+                if chunk.objection:
+                    raise StepAside(chunk.objection)
+                yield chunk
+        finally:
+            chunks._shutdown_workers()
 
     def _fill(self, loader: DataLoader[Any]) -> bool:
         """Returns false if the samples do not fit in columns."""

@@ -139,6 +139,7 @@ class _Pass:
                 if (wanted := next(indices, self)) is self:
                     return
                 while pool and (parcel := self._take(pool, wanted, served)) is None:
+                    pool.iterator._shutdown_workers()  # left to the collector, each worker would hold us up for 5 s
                     pool, indices, restarts = None, itertools.chain([wanted], indices), restarts + 1
                     if self._may_restart(restarts):
                         indices, pool = self._launch(indices, served, feed)

@@ -90,7 +90,6 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(attributes), frozenset(named_globals)
 
 
-@functools.cache
 def _package(thing: type | types.ModuleType) -> str | None:
     """None for the user's own."""
     module = sys.modules.get(thing.__module__) if isinstance(thing, type) else thing

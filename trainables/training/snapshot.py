@@ -21,7 +21,7 @@ WHOLE = object()  # as a key: the holder is a sequence, or its change cannot be 
 
 _HOOKS, _NONE = ("_forward_", "_backward_"), set[int]()
 _dict_version = torch._C._dynamo.guards.dict_version
-_are_at = torch._C._tensors_data_ptrs_at_indices_equal
+_are_at: Any = torch._C._tensors_data_ptrs_at_indices_equal
 _NEEDS_GRADIENT = attrgetter("requires_grad")
 
 
