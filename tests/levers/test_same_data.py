@@ -181,3 +181,15 @@ def test_a_validation_that_comes_again_is_cached_unless_it_is_random(noise):
         each for each in plain if not isinstance(each, str)
     ]
     assert cached.count("Feed") == (0 if noise else 4)
+
+
+@pytest.mark.parametrize("settings", LEVERS[:2], ids=["cache", "workers"])
+@pytest.mark.parametrize("view", ["np.asarray", "torch.from_numpy"])
+def test_a_view_of_a_writable_memory_map_is_never_written_to(view, settings):
+    setup = f"data.x.tofile('x.bin')\ndata.x = {view}(np.memmap('x.bin', np.float32, 'r+', shape=(400, 40)))"
+    code = loop(setup=setup).replace("torch.tensor(self.x[at])", "torch.as_tensor(self.x[at]).clone()")
+    assert same(code + "result.append(Path('x.bin').read_bytes())", settings).share(*settings) == 1
+
+
+def test_labels_that_python_hashes_alike_are_told_apart():
+    same(loop(setup="data.labels[:] = [-1] * 400", change="data.labels[:] = [-2] * 400"), {"cache": "host"})

@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import pickle
+import re
 import sys
 import traceback
 import zlib
@@ -45,6 +46,12 @@ def digest(value: Any) -> int:
 
 def _holds_objects(table: Any) -> bool:
     return isinstance(table, list) or table.dtype.hasobject
+
+
+def _is_private(array: Any) -> bool:
+    """Whether a fork's writes to it stay its own. A view of a memory map looks like any other array."""
+    private = re.findall(r"^(\w+)-(\w+) rw-p", limits.read("/proc/self/maps"), re.M)
+    return any(int(start, 16) <= array.ctypes.data < int(end, 16) for start, end in private)
 
 
 def _as_array(table: Any, lengths: Any) -> Any:
@@ -90,7 +97,9 @@ class Watch:
         for table in self._tables:
             for picked in (each for each, length in zip(picks, self.lengths, strict=True) if length == len(table)):
                 if _holds_objects(table):
-                    columns.append([row if type(row := table[at]) in (int, str) else digest(row) for at in picked])
+                    columns.append(
+                        [repr(row) if type(row := table[at]) in (int, str) else digest(row) for at in picked]
+                    )
                 else:
                     columns.append(list(map(zlib.crc32, table[picked].copy().reshape(len(picked), -1).view("u1"))))
         return list(map(hash, zip(*columns, strict=True)))
@@ -132,7 +141,7 @@ class Watch:
     def is_by_rows(self, loader: DataLoader[Any]) -> bool:
         """Whether a sample depends on its own row of each table alone."""
         arrays = [each for each in self._tables if hasattr(each, "dtype")]
-        is_private = not self.reach.is_shared and not any(hasattr(each, "filename") for each in arrays)
+        is_private = not self.reach.is_shared and all(map(_is_private, arrays))
         if not is_private or sum(each.nbytes for each in arrays) > limits.memory()[0] / 4 / limits.local_ranks():
             return not self._tables
         picks, seed = [[self.lengths[0] * at // 7 for at in range(7)]], torch.default_generator.get_state()
