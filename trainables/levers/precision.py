@@ -127,9 +127,6 @@ class _Half:
 
 
 def install(training: Training, precision: str, patches: Patches) -> None:
-    if precision == "default":
-        return
-
     def require(model: Model) -> None:
         if why := lacking(precision, model.device):
             model.refuse(_AXIS, why)

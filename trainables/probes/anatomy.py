@@ -73,7 +73,7 @@ class Anatomy:
 
     def _trace(self) -> None:
         self.is_traced, self._deadline = True, time.monotonic() + _MOST_SECONDS
-        for frame in origins.stack()[0]:
+        for frame in origins.stack():
             frame.f_trace = self._in_users
         self._mark(force=True)
         sys.settrace(self._on_call)

@@ -6,6 +6,7 @@ import linecache
 import re
 import sys
 import sysconfig
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -35,27 +36,15 @@ def syntax(file: str) -> ast.Module:
 class Site:
     file: str
     line: int
-    library: str | None = None  # that made the call, on behalf of this line
 
 
-def stack() -> tuple[list[FrameType], str | None]:
-    """The user's frames from the innermost out, and the library that the innermost is waiting for."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe()
-    library = None
-    while frame:
-        package = owner(frame.f_code.co_filename)
-        if package is None:
-            frames.append(frame)
-        elif not frames and package not in ("torch", OURS, STANDARD):
-            library = package
-        frame = frame.f_back
-    return frames, library
+def stack() -> list[FrameType]:
+    """The user's frames, from the innermost out."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe()) if owner(frame.f_code.co_filename) is None]
 
 
 def here() -> Site | None:
-    frames, library = stack()
-    return Site(frames[0].f_code.co_filename, frames[0].f_lineno, library) if frames else None
+    return next((Site(frame.f_code.co_filename, frame.f_lineno) for frame in stack()), None)
 
 
 def shown(file: str, folder: str) -> str:
