@@ -60,9 +60,37 @@ CHANGES = {
         "label = int(df.y[at])", "import pandas\ndf = pandas.DataFrame({'y': range(400)})", "df.loc[:99, 'y'] = 0"
     ),
     "a subset": loop(change="data.x[::3, 7] = 0", loader="Subset(data, list(range(399, 79, -1))), 32, shuffle=True"),
+    "a weak reference": loop(
+        "x = x * ref().by", "import weakref\nclass C: by = 1\nc = C()\nref = weakref.ref(c)", "c.by = 2"
+    ),
+    "its class": loop(
+        setup="class Twice(Data):\n    def __getitem__(self, at): return 2 * super().__getitem__(at)[0], 0",
+        change="data.__class__ = Twice",
+    ),
+    "a file that keeps its size and time": loop(
+        "label = int(Path('label').read_text() or 0)",
+        "import os\nPath('label').write_text('1')\nos.utime('label', (0, 0))",
+        "Path('label').write_text('2')\nos.utime('label', (0, 0))",
+    ),
+    "the batch size": loop(change="loader.batch_sampler.batch_size = 20"),
     "its own collate function": loop(
         setup="BY = 1\ncollate = lambda rows: (BY * torch.stack([x for x, _ in rows]).cumsum(0), torch.zeros(1))",
         change="BY = 2",
+        loader="data, 40, collate_fn=collate",
+    ),
+}
+COSTLY = {
+    "another collate function": loop(change="loader.collate_fn = lambda rows: (rows[0][0][None], torch.zeros(1))"),
+    "a write to a batch that is the dataset's memory": loop(
+        "x, label = table[at], torch.zeros(1)",
+        "table = torch.ones(10, 2, 40)\ndel data.labels[10:]",
+        "x *= 2",
+        "data, None",
+    ),
+    "a collate function that writes to its samples": loop(
+        "x = table[at]",
+        "table = torch.ones(400, 40)\n"
+        "collate = lambda rows: (torch.stack([x.mul_(2) for x, _ in rows]), torch.zeros(1))",
         loader="data, 40, collate_fn=collate",
     ),
 }
@@ -79,6 +107,12 @@ def same(code, settings, device="cpu"):
 def test_a_change_between_steps_arrives_at_the_next(name, settings):
     levered, axis = same(CHANGES[name], settings), next(iter(settings))
     assert levered.share(axis) > 0.8, levered.why(axis)
+
+
+@each_lever
+@pytest.mark.parametrize("name", COSTLY)
+def test_the_batches_stay_the_same_where_a_lever_may_have_to_step_aside(name, settings):
+    same(COSTLY[name], settings)
 
 
 @pytest.mark.parametrize("settings", [{"cache": "host"}, {"workers": 2}, {"persistent_workers": True}])

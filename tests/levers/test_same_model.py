@@ -44,6 +44,7 @@ def loop(forward="", setup="", before="", loss="(out - x[:, :2]).square().mean()
     )
 
 
+WRITE = "out[0].mul_(1 + late).square().mean() + out[1].square().mean()"
 FOLLOWED = {
     "a global": loop("out = out * SCALE", "SCALE = 1", "SCALE = 1 + late"),
     "a class attribute": loop("out = out * self.gain", before="Net.gain = 1 + late"),
@@ -79,6 +80,59 @@ FOLLOWED = {
     "two calls": loop(loss="(out - model(x + 1)).square().mean()"),
     "a short batch": loop(before="x = x[: 16 - 5 * (step % 7 == 6)]"),
     "a number beside the settings": loop("out = out * self.gain", before="model.step = step"),
+    "a weak reference": loop(
+        "out = out * ref().by", "import weakref\nclass C: by = 1\nc = C()\nref = weakref.ref(c)", "c.by = 1 + late"
+    ),
+    "a module that it imports": loop(
+        "import late_settings\nout = out * late_settings.by",
+        "import sys, types\nsys.modules['late_settings'] = own = types.ModuleType('late_settings')\n"
+        "own.__file__ = __file__",
+        "own.by = 1 + late",
+    ),
+    "a default argument": loop("out = f(out)", "def f(x, by=1): return x * by", "f.__defaults__ = (1 + late,)"),
+    "a layer's class": loop(
+        setup="class Twice(nn.Linear):\n    def forward(self, x): return 2 * super().forward(x)",
+        before="if step == 30: model.last.__class__ = Twice",
+    ),
+    "one of torch's methods": loop(before="if step == 30: own, nn.Dropout.forward = nn.Dropout.forward, lambda _, x: x")
+    + "nn.Dropout.forward = own",
+    "one of torch's functions": loop(before="if step == 30: own, F.dropout = F.dropout, lambda x, *_: 2 * x")
+    + "F.dropout = own",
+    "a tensor cut short": loop(
+        "out = out * by.mean()", "by = torch.tensor([1.0, 1, 5], device=device)", "if step == 30: by.data = by.data[:2]"
+    ),
+    "a number's type": loop("out = out * (1 + (self.gain is True))", before="model.gain = late or 1"),
+    "the order of a dict": loop(
+        "for f in fs.values(): out = f(out)",
+        "fs = dict(a=torch.exp, b=torch.sin)",
+        "if step == 30: fs['a'] = fs.pop('a')",
+    ),
+    "the order of an OrderedDict": loop(
+        "for f in fs.values(): out = f(out)",
+        "import collections\nfs = collections.OrderedDict(a=torch.exp, b=torch.sin)",
+        "if step == 30: fs.move_to_end('a')",
+    ),
+    "a change between the two passes": loop(
+        "h.register_hook(lambda g: g * by[0])",
+        "by = [1]",
+        "by[0] = 1",
+        "by.__setitem__(0, 1 + late) or out.square().mean()",
+    ),
+    "a write to an output that has a view": loop("out = out, out[:, :1]", loss=WRITE),
+    "a write to an output that comes twice": loop("out = out, out", loss=WRITE),
+    "a write to an output that is kept detached": loop("out = out, out.detach()", loss=WRITE),
+    "halves of one output": loop("out = *out.chunk(2, 1), h", loss="sum(each.square().mean() for each in out)"),
+    "its input and a weight as outputs": loop(
+        "out = out, x, self.last.bias, x[1:]",
+        loss="sum(each.square().mean() for each in out) + (out[1] is x) + (out[2] is model.last.bias)",
+    ),
+    "an error that the script catches": loop(
+        "if self.stops: raise StopIteration",
+        "import contextlib\nmodel.stops = False\n"
+        "def call(x):\n    with contextlib.suppress(StopIteration): return model(x)\n"
+        "    return x[:, :2] * model.last.bias",
+        "model.stops = step in (31, 40)",
+    ).replace("out = model(x)", "out = call(x)"),
 }
 LEFT = {
     "a counter": (loop("if self.on: extra.append(1)", before="model.on = late"), "in Python at each call"),
@@ -97,6 +151,28 @@ LEFT = {
         "keeps changing",
     ),
     "a print": (loop("if self.on: print('here')", before="model.on = late"), "`print`"),
+    "a file": (
+        loop(
+            "if self.on: out = out * int(Path('by').read_text())",
+            before="model.on = late\nPath('by').write_text(str(step % 2))",
+        ),
+        "`read_text`",
+    ),
+    "an iterator": (
+        loop(
+            "out = self.scale(out)",
+            "gains = itertools.count(1, 0.01)\ndef rising(x): return x * next(gains)",
+            "model.scale = rising if late else torch.clone",
+        ),
+        "iterator",
+    ),
+    "a gradient that it keeps": (
+        loop(
+            "self.h = h\nif self.on: h.retain_grad()",
+            before="model.on = late\nif step > 30: extra.append(model.h.grad.sum())",
+        ),
+        "keeps the gradient",
+    ),
     "an input changed in place": (
         loop("if self.on: x[0] = 0", before="model.on = late").replace("self.first(x)", "self.first(x + 0)"),
         "in place",
@@ -151,6 +227,49 @@ def test_a_gradient_penalty_that_begins_later(settings, device):
     penalty = "torch.autograd.grad(out.sum(), x, create_graph=True)[0].square().sum() if late else 0"
     code = loop(before="x = x.clone().requires_grad_()", loss=f"out.square().mean() + 0.1 * ({penalty})")
     assert same(code, settings, device, 5e-3).share(*settings) > 0.4
+
+
+OF_AN_ACTIVATION = {
+    "hook": "late and out[1].register_hook(lambda g: extra.append(g.abs().sum()) or 3 * g) and 0",
+    "retained": "(late and out[1].retain_grad()) or 0",
+    "asked for": "late and torch.autograd.grad(out[0].sum(), out[1], retain_graph=True)[0].abs().mean()",
+    "penalised": "late and torch.autograd.grad(out[0].sum(), out[1], create_graph=True)[0].square().mean()",
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("levers", ["cuda_graphs", "compile", "bf16", "bf16 cuda_graphs", "fp16"])
+@pytest.mark.parametrize("name", OF_AN_ACTIVATION)
+def test_the_gradient_of_an_activation_that_the_model_returns_is_whole(name, levers, device):
+    settings = dict(("precision", each) if "16" in each else (each, True) for each in levers.split())
+    code = loop(
+        "out = out, h",
+        "model.drop.p = 0",
+        f"if step > 30 and {name == 'retained'}: extra.append(out[1].grad.abs().sum())",
+        f"out[0].square().mean() + 0.1 * out[1].square().mean() + ({OF_AN_ACTIVATION[name]})",
+    )
+    levered = same(code, settings, device, 0.05 if "16" in levers else 2e-3)
+    assert all(levered.share(axis) > 0.4 for axis in settings)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "model.last.register_full_backward_hook(lambda m, i, o: extra.append(o[0].abs().sum()))",
+        "model.last.weight.register_post_accumulate_grad_hook(lambda w: extra.append(w.grad.abs().sum()))",
+    ],
+    ids=["module", "weight"],
+)
+def test_no_hook_sees_a_scaled_gradient(reader, device):
+    assert same(loop(before=f"if step == 30: {reader}"), {"precision": "fp16"}, device, 0.03).share("precision") > 0.4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gradients_that_the_script_takes_itself_do_not_underflow(device):
+    taken = "extra.append(1e6 * torch.autograd.grad(1e-6 * loss, model.first.weight, retain_graph=True)[0].abs().sum())"
+    code = loop().replace("    loss.backward()", f"    if late: {taken}\n    loss.backward()")
+    assert same(code, {"precision": "fp16"}, device, 0.03).share("precision") > 0.4
 
 
 RECURRENT = """

@@ -4,6 +4,7 @@ In bf16 a prediction near 2,000 could only be a multiple of 8. And cuDNN would r
 small gradients underflow.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn import functional
 
 from scalesweep.trainables.graphs import recurrent
 from scalesweep.trainables.hooks.patcher import Function, Swaps
-from scalesweep.trainables.training import batches
+from scalesweep.trainables.training import batches, intermediates
 
 HALVES = (torch.float16, torch.bfloat16)
 _WIDE = 2**22  # weights; such a layer scores a vocabulary, and is too much of the step to keep in float32
@@ -25,17 +26,19 @@ def widened(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALVES else value
 
 
-def widen_all(output: Any, depth: int = 3) -> Any:
-    """Inside objects too, such as a distribution or a transformer's cache."""
+def widen_all(output: Any) -> Any:
+    """Inside objects too, such as a distribution or a transformer's cache. What was one tensor stays one."""
+    halves = {id(each): each for each in batches.reachable_tensors(output) if each.dtype in HALVES}
+    wide = {number: intermediates.widened(each) for number, each in halves.items()}
 
-    def widen(leaf: Any) -> Any:
+    def widen(depth: int, leaf: Any) -> Any:
         if depth and hasattr(leaf, "__dict__") and not isinstance(leaf, torch.Tensor | torch.nn.Module | type):
             for name, value in list(vars(leaf).items()):
-                if any(each.dtype in HALVES for each in batches.reachable_tensors(value, depth - 1)):
-                    vars(leaf)[name] = widen_all(value, depth - 1)
-        return widened(leaf)
+                if any(id(each) in wide for each in batches.reachable_tensors(value, depth - 1)):
+                    vars(leaf)[name] = batches.map_leaves(functools.partial(widen, depth - 1), value)
+        return wide.get(id(leaf), leaf)
 
-    return batches.map_leaves(widen, output)
+    return batches.map_leaves(functools.partial(widen, 3), output)
 
 
 def last_weights(output: Any) -> list[torch.Tensor]:

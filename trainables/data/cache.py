@@ -50,7 +50,8 @@ class _Cache:
             self._training.tally.aside(self._axis, reason(error))
             return None
         feed = Feed(loader, {"data": "loader", self._axis: self._place, "workers": 0, "pin_memory": False})
-        feed.batches = self._batches(entry, feed.settings, loader, *reading.begin(loader, loader._index_sampler))
+        served = self._batches(entry, feed.settings, loader, *reading.begin(loader, loader._index_sampler))
+        feed.batches = reading.writing_through(loader, served)
         return feed
 
     def _renew(self, entry: _Entry, loader: DataLoader[Any]) -> None:

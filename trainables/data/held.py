@@ -1,5 +1,6 @@
 """A dataset's samples, read once by workers that see all that the reading does."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -60,7 +61,7 @@ class _Read:
 
     def __call__(self, original: Function, fetcher: Any, indices: Any) -> _Chunk:
         try:
-            return self._read(fetcher.dataset, indices)
+            return self._read(fetcher.dataset, fetcher.collate_fn, indices)
         except StepAside as error:
             return _Chunk(objection=str(error))
 
@@ -68,7 +69,7 @@ class _Read:
         self._entropy += 1
         return original(size)
 
-    def _read(self, dataset: Any, indices: Any) -> _Chunk:
+    def _read(self, dataset: Any, collate: Function, indices: Any) -> _Chunk:
         if is_first := self._files is None:
             self._files = note_files()
             around(random, "_urandom")(self._count_entropy)  # as `numpy.random.default_rng()` does, unseeded
@@ -83,6 +84,10 @@ class _Read:
             raise StepAside(f"reading the samples draws random numbers, {_FROZEN}")
         if is_first and digest(samples[:_FIRST]) != digest([dataset[index] for index in indices[:_FIRST]]):
             raise StepAside(f"the same samples differ when read twice, {_FROZEN}")
+        if is_first and collate is not default_collate:  # it may write to samples that are the dataset's own memory
+            with contextlib.suppress(Exception):
+                collate([together([index])[0] if together else dataset[index] for index in indices[:_FIRST]])
+            self._files()
         if not watch.holds() or watch.rows(indices) != chunk.rows:
             raise StepAside("reading the dataset changes it, as a generator or a record of its own does")
         if read > 1000 and not any(chunk.files) and not watch.reach.files and modules == len(sys.modules):

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, default_collate
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from scalesweep.trainables.hooks.patcher import Function, around
+from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.loaders import Internal, consistent
 
 _STARTED = "_scalesweep_started"
@@ -76,5 +77,35 @@ def counts_its_dataset(loader: DataLoader[Any]) -> bool:
 def as_the_script_would(loader: DataLoader[Any], indices: Iterator[Any], seed: torch.Tensor) -> Iterator[Any]:
     """The rest of a pass, with each batch's indices."""
     ahead, given = itertools.tee(indices)
-    batches = iterator(loader, ahead, seed, persistent_workers=False)
-    return ((each, batch) for batch, each in zip(batches, given, strict=False))
+    made = iterator(loader, ahead, seed, persistent_workers=False)
+    return ((each, batch) for batch, each in zip(made, given, strict=False))
+
+
+def _is_one(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.layout is torch.strided and one.numel() > 0 and one.data_ptr() == other.data_ptr()
+
+
+def writing_through(loader: DataLoader[Any], served: Iterator[Any]) -> Iterator[Any]:
+    """Without workers, a batch may be the dataset's own memory. What the script writes to ours then goes there too."""
+    if loader.num_workers or loader.collate_fn is default_collate:
+        return served
+    fetcher = _MapDatasetFetcher(loader.dataset, loader._auto_collation, loader.collate_fn, False)
+
+    def versions(tensors: list[torch.Tensor]) -> list[int]:
+        return [0 if each.is_inference() else each._version for each in tensors]
+
+    def watched() -> Iterator[Any]:
+        for indices, batch in served:
+            before = versions(ours := batches.tensors(batch))
+            yield indices, batch
+            if versions(ours) != before:
+                with chance.kept(), torch.no_grad():
+                    first, second = (batches.tensors(fetcher.fetch(indices)) for _ in range(2))
+                    trios = zip(ours, first, second, strict=False)
+                    shared = [(new, own) for new, own, twin in trios if _is_one(own, twin)]
+                    for new, own in shared:
+                        own.copy_(new.reshape(own.shape))
+                if not shared:
+                    yield from served
+
+    return watched()

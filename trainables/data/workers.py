@@ -85,6 +85,7 @@ class _Kept:
     idle: list[_Pool] = field(default_factory=list)  # a pass inside another needs workers of its own
     watch: Watch | None = None
     wanted: dict[str, Any] = field(default_factory=dict)
+    functions: tuple[Any, ...] = ()  # the loader's, when the watch began
     is_refused: bool = False
 
 
@@ -98,12 +99,16 @@ class _Pass:
         sampler = loader._index_sampler
         self._foreseen = None if self._has_own or _is_known(loader) else _foresee(loader, sampler)
         self._indices, self._seed = reading.begin(loader, sampler)
+        is_lazy = not self._has_own and type(sampler) is data.BatchSampler and not sampler.drop_last
+        self._size = sampler.batch_size if is_lazy else None  # which such a sampler reads anew for each batch
 
     def _current_watch(self) -> Watch:
         loader, kept = self._loader, self._kept
-        if kept.watch and (loader.persistent_workers or kept.watch.holds()):  # the script's own would see no change
-            return kept.watch
+        functions = loader.collate_fn, loader.worker_init_fn
+        if kept.watch and (loader.persistent_workers or (functions == kept.functions and kept.watch.holds())):
+            return kept.watch  # persistent workers of the script's own would see no change
         kept.idle.clear()
+        kept.functions = functions
         if self._has_own:
             watch = Watch(loader, [loader.collate_fn, loader.worker_init_fn])
             if (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
@@ -136,6 +141,8 @@ class _Pass:
         try:
             yield None
             for served in itertools.count():
+                if self._size and self._size != (sampler := self._loader._index_sampler).batch_size:
+                    indices, self._size, self._kept.watch = _rebatched(indices, sampler), sampler.batch_size, None
                 if (wanted := next(indices, self)) is self:
                     return
                 while pool and (parcel := self._take(pool, wanted, served)) is None:
@@ -188,7 +195,7 @@ class _Pass:
         with self._refusing():
             if self._foreseen and pickle.dumps(self._foreseen[served : served + 1]) != pickle.dumps([wanted]):
                 raise StepAside("the sampler follows the training, so its batches cannot be read ahead")
-            if not self._is_wanted():
+            if not self._is_wanted() or not (self._has_own or self._kept.watch):
                 return None
             parcel, watch = next(pool.iterator), self._watch
             if not (self._has_own or watch.holds()):
@@ -198,6 +205,12 @@ class _Pass:
             if self._has_own or (watch.rows(wanted) == parcel.rows and have_not_changed(parcel.files)):
                 return parcel
         return None
+
+
+def _rebatched(drawn: Iterator[Any], sampler: Any) -> Iterator[Any]:
+    """Batches that were drawn ahead, at the size that the sampler has when each is asked for."""
+    rest = itertools.chain.from_iterable(drawn)
+    return iter(lambda: list(itertools.islice(rest, sampler.batch_size)), [])
 
 
 def _is_known(loader: DataLoader[Any]) -> bool:
@@ -280,6 +293,7 @@ def _serve(training: Training, loader: DataLoader[Any], served: DataLoader[Any])
             feed = Feed(served, _settings(served, changes))
             feed.batches = _Pass(training, served, kept, changes).batches(weakref.proxy(feed))
             next(feed.batches)
+            feed.batches = reading.writing_through(served, feed.batches)
             return feed
         return _unchecked(training, served, changes)
     except Exception as error:

@@ -11,8 +11,10 @@ from torch import nn
 
 from scalesweep.trainables.graphs import recorder, recurrent
 from scalesweep.trainables.graphs.inspection import inspected
+from scalesweep.trainables.graphs.outputs import Outputs
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.training import batches, chance, graph, rerun
+from scalesweep.trainables.training.intermediates import Recording
 from scalesweep.trainables.training.model import Call, Model, roots
 from scalesweep.trainables.training.reach import is_scalar
 from scalesweep.trainables.training.snapshot import WHOLE, Place, Snapshot, value_at
@@ -72,7 +74,7 @@ class Capture:
         if state.reach.opaque:
             raise StepAside(f"the model uses a {type(state.reach.opaque[0]).__name__}, whose changes cannot be seen")
         self.device, self.user = model.device, lambda: None  # the latter is the replay that awaits its backward pass
-        self.is_differentiated = False  # twice, so that such calls had better run without a graph
+        self.is_rerun = False  # for a gradient that it cannot give, so such calls had better run without a graph
         self.model, self.inner, self._layers = weakref.ref(model), inner, model.layers
         self.weights = [weight for weight in module.parameters() if weight.requires_grad]
         self._inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in batches.tensors(arguments)]
@@ -86,6 +88,12 @@ class Capture:
             self._rehearse(module, state)
             with (before := Snapshot(roots(module), self.device.type)).rewinding():
                 self._forward = self._recorder.record(functools.partial(self._run, module, before))
+        self._lasting = [*self.weights, *state.placed]
+        self._handed = Outputs(self.outputs, [*self._inputs, *aliases.values(), *state.placed])
+        self.outputs, self.intermediate = self._handed.copied, self._handed.intermediate
+        # Hooks and custom functions run in the backward pass, by when the script may have changed what they read.
+        has_python = "register_hook" in state.reach.called or any(map(graph.is_python, graph.nodes(self.outputs)))
+        self._state = weakref.ref(state) if has_python else None
 
     def _run(self, module: nn.Module, before: Snapshot) -> None:
         # Without these hooks, autograd would refuse its saved tensors once the optimizer has written to them.
@@ -107,6 +115,8 @@ class Capture:
             self.draws = not torch.equal(drawn, generator.get_state())
             if not all(is_scalar(leaf) or torch.is_tensor(leaf) for leaf in batches.leaves(self._results)):
                 raise StepAside("the model returns objects, whose tensors a replay could not renew")
+            if any(each.retains_grad for each in self.outputs):
+                raise StepAside("the model keeps the gradient of an activation")
             now = list(map(id, batches.leaves(self._arguments)))
             if versions != [each._version for each in self._inputs] or now != list(map(id, given)):
                 raise StepAside("the model changes its input in place")
@@ -132,7 +142,8 @@ class Capture:
     def replay(self, arguments: Any, tensors: list[torch.Tensor]) -> Any:
         while self._wanted:
             self._record_backward(self._wanted.pop())
-        output, values = _refill(self._results, _Replay.apply(self, arguments, *tensors, *self.weights))
+        copies = _Replay.apply(self, arguments, *tensors, *self.weights)
+        output, values = _refill(self._results, self._handed.results(copies, tensors, self._lasting))
         for (holder, key), value in zip(self._places, values, strict=True):
             if key is WHOLE:
                 holder.extend(value)
@@ -141,7 +152,6 @@ class Capture:
         return output
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        """It hands out copies only, since the next replay overwrites a graph's own tensors."""
         for static, tensor in zip(self._inputs, tensors, strict=False):
             static.copy_(tensor)
         self._forward()
@@ -162,7 +172,8 @@ class Capture:
     def backward(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         """A weight that only unused outputs depend on gets no gradient, rather than zeros, as in the plain script."""
         used = tuple(each is not None for each in gradients)
-        if (recorded := self._backwards.get(used)) is None:
+        is_as_recorded = self._state is None or ((state := self._state()) is not None and state.holds())
+        if (recorded := self._backwards.get(used)) is None or not is_as_recorded:
             if used not in self._backwards and len(self._backwards) < _MOST_BACKWARDS:
                 self._backwards[used] = None
                 self._wanted.append(used)
@@ -177,25 +188,29 @@ class Capture:
         copies = iter(torch._foreach_mul(present, 1) if present else ())
         return [None if each is None else next(copies) for each in found]
 
-    def differentiable_backward(self, context: Any, gradients: Sequence[torch.Tensor | None]) -> list[Any]:
-        """For `create_graph=True`, as in a gradient penalty. The call is made again, without a graph."""
-        model = self.model()
+    def again(self, arguments: Any, moment: rerun.Moment) -> list[torch.Tensor]:
+        """A replay's outputs, made without a graph."""
+        model, self.is_rerun = self.model(), True
         assert model
-        sources = [each for each in (*batches.tensors(context.arguments), *self.weights) if each.requires_grad]
         before = Snapshot(roots(model.inner), self.device.type)
-        with before.rewinding(), context.moment.again(), recurrent.dropout_apart:
-            output = self.inner(model.inner, *context.arguments)
-            outputs = batches.tensors((output, _effects(before)[1]))
-        self.is_differentiated = True
+        with before.rewinding(), moment.again(), recurrent.dropout_apart:
+            output = self.inner(model.inner, *arguments)
+            return self._handed.picked(batches.tensors((output, _effects(before)[1])))
+
+    def plain_backward(self, context: Any, gradients: Sequence[torch.Tensor | None]) -> list[Any]:
+        """For `create_graph=True`, as in a gradient penalty, and for hooks on activations."""
+        sources = [each for each in (*batches.tensors(context.arguments), *self.weights) if each.requires_grad]
+        outputs = context.recording.outputs()
         with rerun.around_backward(self._layers):
-            return rerun.gradients(outputs, gradients, sources, create_graph=True)
+            return rerun.gradients(outputs, gradients, sources, create_graph=torch.is_grad_enabled())
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, capture: Capture, arguments: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.capture, context.arguments, capture.user = capture, arguments, weakref.ref(context)
-        context.moment = rerun.Moment(capture.device, capture.draws)
+        moment = rerun.Moment(capture.device, capture.draws)
+        context.recording = Recording(capture.intermediate, functools.partial(capture.again, arguments, moment))
         outputs = capture.forward(tensors)
         constant = (new for new, own in zip(outputs, capture.outputs, strict=True) if not own.requires_grad)
         context.mark_non_differentiable(*constant)
@@ -208,10 +223,10 @@ class _Replay(torch.autograd.Function):
         capture: Capture | None = context.capture
         if capture is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        if torch.is_grad_enabled():
-            found = iter(capture.differentiable_backward(context, gradients))
+        if torch.is_grad_enabled() or context.recording.hooks:
+            found = iter(capture.plain_backward(context, gradients))
         else:
             found = iter(capture.backward(gradients))
         if not rerun.is_graph_retained():
-            capture.user, context.capture, context.arguments = lambda: None, None, None
+            capture.user, context.capture, context.arguments, context.recording = lambda: None, None, None, None
         return None, None, *(next(found) if needs else None for needs in context.needs)

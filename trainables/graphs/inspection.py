@@ -10,7 +10,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from scalesweep.trainables.training import batches, chance
-from scalesweep.trainables.training.origins import owner
+from scalesweep.trainables.training.origins import STANDARD, owner
 from scalesweep.trainables.training.tally import StepAside
 
 _OUTSIDE = {"time", "posix", "io", "_io", "_socket"}  # modules whose functions see or change the world
@@ -61,8 +61,12 @@ def inspected(device: torch.device, watched: Iterable[torch.Tensor]) -> Iterator
         if frame.f_code.co_filename == checkpoint.__file__:  # its Python runs again in the backward pass
             outside.append("checkpoint")
         is_outside = event == "c_call" and (called.__module__ in _OUTSIDE or called.__name__ in _OUTSIDE_CALLS)
-        if is_outside and owner(frame.f_code.co_filename) is None and called.__name__ != "sleep":
-            outside.append(called.__name__)
+        if is_outside and called.__name__ not in ("sleep", "fspath"):
+            name = called.__name__
+            while frame.f_back and owner(frame.f_code.co_filename) == STANDARD:  # such as pathlib or logging
+                name, frame = frame.f_code.co_name, frame.f_back
+            if owner(frame.f_code.co_filename) is None:
+                outside.append(name)
 
     with operators:
         sys.setprofile(see)

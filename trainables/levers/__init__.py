@@ -13,6 +13,7 @@ from typing import Any
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.levers.lever import Lever
 from scalesweep.trainables.proof.audit import Auditor
+from scalesweep.trainables.training import intermediates
 from scalesweep.trainables.training.training import Training
 from scalesweep.vocabulary.axes import AXES
 
@@ -33,6 +34,8 @@ def installed(training: Training, settings: Mapping[str, Any]) -> Iterator[None]
         for axis, lever in declared().items():
             if settings.get(axis) is not None:
                 lever.install(training, settings[axis], patches)
-        if training.guarded and training.models.needs_auditor():
-            patches.enter_context(Auditor(training).auditing())
+        if training.models.needs_auditor():
+            intermediates.watch(patches)
+            if training.guarded:
+                patches.enter_context(Auditor(training).auditing())
         yield

@@ -3,7 +3,6 @@
 Weights, gradients and optimizer state stay as the script made them, so its own edits and checkpoints are unaffected.
 """
 
-import contextlib
 from typing import Any
 
 import torch
@@ -63,7 +62,7 @@ def _put_in(training: Training, patches: Patches) -> None:
         ]
     )
 
-    ran_in = [-1]  # the latest step in which it ran in Python
+    note_acting = training.steps.surround(patches, lambda: swaps)  # dropout's masks depend on the layout
 
     def call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
         if (suits := model.notes.get(_AXIS)) is None:
@@ -71,18 +70,13 @@ def _put_in(training: Training, patches: Patches) -> None:
             suits = model.notes[_AXIS] = bool(images) and not any(map(_is_rearranged, images))
         if not suits:
             return inner(module, args, kwargs)
-        ran_in[0] = training.steps.count
+        note_acting()
         with swaps:
             output = inner(module, args, kwargs)
         model.tally.acting.add(_AXIS)
         for tensor in batches.tensors(output):
             _straighten(tensor)
         return output
-
-    def backward(inner: Function, *args: Any, **kwargs: Any) -> None:
-        """A checkpointed part runs again, and its dropout masks depend on the layout."""
-        with swaps if ran_in[0] == training.steps.count else contextlib.nullcontext():
-            inner(*args, **kwargs)
 
     def reshaping(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         is_ours = swaps.is_on and "memory_format" not in kwargs and not is_dynamo_compiling()
@@ -100,7 +94,6 @@ def _put_in(training: Training, patches: Patches) -> None:
 
     for name in ("reshape", "flatten", "contiguous", "view_as", "ravel"):
         patches.around(torch.Tensor, name)(reshaping)
-    patches.add(training.steps.around_backward, backward)
     patches.enter_context(training.models.layered(Layer(_AXIS, Order.LAYOUT, call, backward=lambda: swaps)))
 
 

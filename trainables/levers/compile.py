@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
-from scalesweep.trainables.training import rerun
+from scalesweep.trainables.training import graph, rerun
+from scalesweep.trainables.training.intermediates import Recording
 from scalesweep.trainables.training.model import Call, Layer, Model, Order
 from scalesweep.trainables.training.tally import StepAside, reason
 from scalesweep.trainables.training.training import Training
@@ -42,48 +44,51 @@ class _Compiled:
     def _backend(self, piece: Any, examples: Sequence[Any]) -> Function:
         from torch._inductor.compile_fx import compile_fx
 
-        fast: Any = compile_fx(
-            piece, examples, config_patches={"fallback_random": True}
-        )  # the script's own dropout masks
+        (returned,) = next(reversed(piece.graph.nodes)).args
+        intermediate = {at for at, each in enumerate(returned) if len(getattr(each, "users", ())) > 1}
+        own_masks = {"fallback_random": True}  # for dropout
+        fast: Any = compile_fx(piece, examples, config_patches=own_masks)
         device = next((each.device for each in examples if isinstance(each, torch.Tensor)), torch.device("cpu"))
         owner = weakref.proxy(self)
 
         def run(*inputs: Any) -> Any:
             moment = rerun.Moment(device)
             outputs, owner.ran = fast(*inputs), True
-            _allow_second_derivatives(piece, inputs, outputs, moment)
+            _keep_a_plain_way(piece, intermediate, inputs, outputs, moment)
             return outputs
 
         return run
 
 
-def _allow_second_derivatives(piece: Function, inputs: Any, outputs: Any, moment: rerun.Moment) -> None:
-    """Compiled gradients cannot be differentiated. Under `create_graph=True` they come from the uncompiled piece."""
+def _keep_a_plain_way(piece: Any, intermediate: set[int], inputs: Any, outputs: Any, moment: rerun.Moment) -> None:
+    """Compiled gradients cannot be differentiated, and call no activation's hook. The plain piece then gives them."""
     nodes = [getattr(each, "grad_fn", None) for each in outputs]
-    node = next((each for each in nodes if each and each.name() == "CompiledFunctionBackward"), None)
+    node = next((each for each in nodes if each and graph.is_compiled(each)), None)
     if node is None:
         return
-    numbers = [each.output_nr if own is node else None for each, own in zip(outputs, nodes, strict=True)]
+    places = {each.output_nr: at for at, each in enumerate(outputs) if nodes[at] is node}
     edges, held = node.next_functions, [inputs]
 
-    def replace(compiled: Any, seeds: Any) -> Any:
-        if not torch.is_grad_enabled():
-            if not rerun.is_graph_retained():
-                held.clear()
-            return None
-        sources = [each for each in held[0] if isinstance(each, torch.Tensor) and each.requires_grad]
+    def again() -> list[Any]:
         with moment.again():  # on copies of the buffers, which the first run has already updated
-            again = piece(
+            made = piece(
                 *(each.clone() if torch.is_tensor(each) and not each.requires_grad else each for each in held[0])
             )
-        found = rerun.gradients(
-            again, [None if at is None else seeds[at] for at in numbers], sources, create_graph=True
-        )
-        by_edge = {
-            tuple(torch.autograd.graph.get_gradient_edge(each))[:2]: own
-            for each, own in zip(sources, found, strict=True)
-        }
-        return tuple(None if given is None else by_edge.get(edge) for edge, given in zip(edges, compiled, strict=True))
+        return [made[places[number]] if number in places else None for number in range(max(places) + 1)]
+
+    node.recording = recording = Recording({number for number, at in places.items() if at in intermediate}, again)
+
+    def replace(compiled: Any, seeds: Any) -> Any:
+        if torch.is_grad_enabled() or recording.hooks:
+            sources = [each for each in held[0] if isinstance(each, torch.Tensor) and each.requires_grad]
+            made = recording.outputs()
+            given = [None if each is None else seed for each, seed in zip(made, seeds, strict=False)]
+            found = rerun.gradients(made, given, sources, create_graph=torch.is_grad_enabled())
+            by_edge = {get_gradient_edge(each)[:2]: own for each, own in zip(sources, found, strict=True)}
+            compiled = tuple(None if own is None else by_edge.get(at) for at, own in zip(edges, compiled, strict=True))
+        if not rerun.is_graph_retained():
+            held.clear()
+        return compiled
 
     node.register_hook(replace)
 

@@ -116,8 +116,8 @@ def _find(model: Model, inner: Call, args: Any, kwargs: Any) -> Capture | None:
     try:
         capture: Capture | None
         for capture in kind.captures:
-            if capture.is_differentiated:
-                raise StepAside("the script differentiates through the gradients of some calls")
+            if capture.is_rerun:
+                raise StepAside("the script differentiates through some calls' gradients, or reads an activation's")
             if capture.user() is None:
                 break
         else:

@@ -15,7 +15,7 @@ from scalesweep.trainables.arithmetic.scaler import Scaler
 from scalesweep.trainables.arithmetic.tf32 import Tf32
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage
-from scalesweep.trainables.training import batches, graph, rerun
+from scalesweep.trainables.training import batches, rerun
 from scalesweep.trainables.training.model import Call, Layer, Model, Order
 from scalesweep.trainables.training.training import Training
 
@@ -34,31 +34,29 @@ def lacking(precision: str | None, device: torch.device) -> str | None:
 
 
 def switch_tf32(training: Training, on: bool, patches: Patches) -> None:
+    note_acting = training.steps.surround(patches, switched := functools.partial(Tf32, on))
+
     def call(model: Model, inner: Call, *arguments: Any) -> Any:
-        with Tf32(on):
+        note_acting()
+        with switched():
             output = inner(*arguments)
         model.tally.acting.add(_AXIS)
         return output
 
-    def backward(inner: Function, *args: Any, **kwargs: Any) -> None:
-        with Tf32(on) if _AXIS in training.tally.acting else contextlib.nullcontext():
-            inner(*args, **kwargs)
-
-    layer = Layer(_AXIS, Order.PRECISION, call, bits=10 if on else None, backward=functools.partial(Tf32, on))
-    patches.add(training.steps.around_backward, backward)
-    patches.enter_context(training.models.layered(layer))
+    patches.enter_context(
+        training.models.layered(Layer(_AXIS, Order.PRECISION, call, 10 if on else None, None, switched))
+    )
 
 
 class _Half:
     def __init__(self, training: Training, dtype: torch.dtype, regions: Regions, patches: Patches) -> None:
         self._training, self._dtype, self._regions = training, dtype, regions
         self._heads = heads.Heads(training.device)
-        self._scaler = Scaler(patches) if dtype is torch.float16 else None
-        self._ran_in = -1  # the latest step in which it ran in Python; a graph's replay needs nothing of us
+        scaler = Scaler(training, patches) if dtype is torch.float16 else None
+        self._note_acting = training.steps.surround(patches, lambda: self._heads.swaps)
         mode = functools.partial(getattr, regions, "forbidding")
-        bits, scale = (10, self._scaler.scale) if self._scaler else (7, None)
+        bits, scale = (10, scaler.scale) if scaler else (7, None)
         layer = Layer(_AXIS, Order.PRECISION, self._call, bits, self._learn, lambda: self._heads.swaps, scale, mode)
-        patches.add(training.steps.around_backward, self._backward)
         patches.enter_context(training.models.layered(layer))
 
     def _learn(self, model: Model, output: Any) -> None:
@@ -86,7 +84,7 @@ class _Half:
             else:
                 model.tally.aside(_AXIS, "the script sets the precision of some calls itself, with `torch.autocast`")
             return inner(module, args, kwargs)
-        self._ran_in = self._training.steps.count
+        self._note_acting()
         is_known = _AXIS in model.notes or module is not model.inner
         if not is_known and any(each.dtype in (*heads.HALVES, torch.float64) for each in module.parameters()):
             model.refuse(_AXIS, "the model's weights are not in float32")
@@ -103,27 +101,6 @@ class _Half:
         if any(each.dtype is self._dtype for each in batches.reachable_tensors(output)):
             output = heads.widen_all(output)
         return output
-
-    def _backward(self, inner: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        training, scaler = self._training, self._scaler
-        has_run = self._ran_in == training.steps.count
-        if not (has_run or (scaler and _AXIS in training.tally.acting)):
-            inner(tensors, *args, **kwargs)
-            return
-        with self._heads.swaps if has_run else contextlib.nullcontext():  # a checkpointed part of the model runs again
-            if not scaler or not scaler.is_needed:
-                inner(tensors, *args, **kwargs)
-            elif any(leaf._backward_hooks for leaf in graph.leaves(batches.tensors(tensors))):
-                inner(tensors, *args, **kwargs)
-                self._refuse_all("the script's hooks on gradients would see them scaled")
-            else:
-                training.overflows.append(scaler.backward(inner, tensors, *args, **kwargs))
-                if scaler.scale() < 1 and training.guarded:
-                    self._refuse_all("the gradients overflowed, even unscaled")
-
-    def _refuse_all(self, why: str) -> None:
-        for model in self._training.models.all:
-            model.refuse(_AXIS, why)
 
 
 def install(training: Training, precision: str, patches: Patches) -> None:

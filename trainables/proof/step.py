@@ -15,6 +15,7 @@ from scalesweep.trainables.training.model import Layer, Model, Order, roots
 from scalesweep.trainables.training.snapshot import WHOLE, Snapshot, value_at
 from scalesweep.trainables.training.tally import StepAside
 
+_register_hook = torch.Tensor.register_hook  # as it is before any lever, which would take ours for the script's
 _BITS = 10  # TF32's, which convolutions use anyway; the finest yardstick
 _OF_THE_LOSS = 0.25  # errors of the outputs that sum to this much add 1.5% to a squared error
 
@@ -42,13 +43,15 @@ class Step:
         self.seeds += [None] * len(tensors)
         for at, tensor in enumerate(tensors):
             if tensor.grad_fn:
-                tensor.register_hook(functools.partial(note, self.seeds, at))
+                _register_hook(tensor, functools.partial(note, self.seeds, at))
 
     def is_complete(self) -> bool:
         return any(seed is not None for seed in self.seeds)
 
     def compare(self, layers: Sequence[Layer], loss: float | None) -> float:
         """Returns the gradient's relative error. Raises StepAside if the layers change more than its rounding."""
+        if (state := self.model.state) and state.reach.has_iterator and "next" in state.reach.users_names:
+            raise StepAside("the model takes values from an iterator, which cannot be put back")
         eager = [layer for layer in layers if not layer.is_frozen]
         has_halves = self._moment.autocast or any(each.element_size() < 4 for each in self.model.inner.parameters())
         bits = min([7 if has_halves else _BITS, *(layer.bits for layer in layers if layer.bits)])

@@ -35,6 +35,11 @@ def is_compiled(node: Any) -> bool:
     return bool(node.name() == "CompiledFunctionBackward")
 
 
+def is_python(node: Any) -> bool:
+    """Of a custom function, or a module's backward hook."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) and not is_compiled(node)
+
+
 def dtypes(losses: Any) -> set[torch.dtype]:
     """Of what the forward pass computed. Ask before the backward pass frees what was saved."""
     found = set()

@@ -3,6 +3,7 @@
 import enum
 import functools
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -95,6 +96,7 @@ class Model:
         self._refused: set[str] = set()
         self._states: list[Snapshot] = []
         self._walks = 0
+        self._own_errors: set[Any] = set()  # the places at which the script's own code is known to raise
         self._sites: set[tuple[int, int, bool]] = set()  # calls that a backward pass has gone through
 
     @property
@@ -209,8 +211,17 @@ class Model:
         except Exception as error:
             if not self._guarded or isinstance(error, torch.cuda.OutOfMemoryError):
                 raise
+            frames = list(traceback.walk_tb(error.__traceback__))
+            place = type(error), frames[-1][0].f_code, frames[-1][1]
+            is_inside = any(frame.f_code is Model.plain.__code__ for frame, _ in frames)
+            was_plain = not self.is_proven or all(each.order <= Order.GRAPHS for each in self.layers)
             why = reason(error)
+            del frames
+            if is_inside and (was_plain or place in self._own_errors):  # a second run would update its buffers twice
+                raise
+        self._own_errors.add(place)
         output = self.plain(module, args, kwargs)  # which raises again if the fault is the script's own
+        self._own_errors.remove(place)
         for layer in self.layers:
             if layer.order is not Order.AUDIT:
                 self.refuse(layer.axis, why)

@@ -32,7 +32,7 @@ from scalesweep.trainables.training.origins import OURS, STANDARD, owner
 ABSENT = object()
 _SCALARS = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range, type(...)}
 _UNCHANGING = (
-    *(enum.Enum, pathlib.PurePath, re.Pattern, slice, types.CodeType, weakref.ref, logging.Logger, datetime.date),
+    *(pathlib.PurePath, re.Pattern, slice, types.CodeType, logging.Logger, datetime.date),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
     *(torch.memory_format, torch.layout, torch.finfo, torch._ops.OpOverloadPacket, torch._ops.OperatorBase),
     *(type(threading.Lock()), type(threading.RLock()), str, bytes, int, float),
@@ -61,10 +61,11 @@ class Attributes:
 
     def __init__(self, holder: Any) -> None:
         self._holder = holder
+        self.backing = gc.get_referents(vars(holder))[0] if isinstance(holder, type) else None  # only to be read
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return vars(self._holder)[name] if isinstance(self._holder, type) else getattr(self._holder, name)
+            return getattr(self._holder, name) if self.backing is None else self.backing[name]
         except (KeyError, AttributeError, ValueError):  # an empty cell raises the last
             return ABSENT
 
@@ -90,6 +91,12 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(attributes), frozenset(named_globals)
 
 
+def _imported(code: types.CodeType) -> Iterator[Any]:
+    """The modules that it imports when it runs, and those inside them. A relative name may match too many."""
+    if names := [f".{step.argval}." for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]:
+        yield from (module for own, module in list(sys.modules.items()) if any(name in f".{own}." for name in names))
+
+
 def _package(thing: type | types.ModuleType) -> str | None:
     """None for the user's own."""
     module = sys.modules.get(thing.__module__) if isinstance(thing, type) else thing
@@ -107,6 +114,7 @@ class Reach:
         self.called: set[str] = set()  # and those of libraries' too
         self.slots: list[tuple[Any, Any]] = []  # what holds a value, and under which key
         self.dicts: list[Any] = []  # those of objects too
+        self.objects: list[Any] = []  # whose class could be changed; never a root, which must stay collectable
         self.sequences: list[Any] = []
         self.flat: list[Any] = []  # long containers of numbers and text
         self.tensors: list[torch.Tensor] = []
@@ -117,7 +125,9 @@ class Reach:
         self.opaque: list[Any] = []  # no change in these can be seen
         self.unread: set[int] = set()  # dicts that torch's own layers never look in, and their statistics' gradients
         self.has_generator = self.is_shared = False  # a random one of its own; memory that other processes can write
+        self.has_iterator = False
         self._lengths, self._queue = set(lengths), list(roots)
+        self._roots = set(map(id, self._queue))
         self._seen: dict[int, Any] = {id(each): each for each in (*chance.sources(), sys.stdout, sys.stderr)}
         self._spaces: list[tuple[Any, Any, str | None, set[str]]] = []  # with its holder, package and unfollowed names
         self._computes_names: set[str | None] = set()  # packages
@@ -131,6 +141,9 @@ class Reach:
                 self.opaque.append(self._queue[-1])
                 break
             self._follow_names()
+        if id(torch.nn.Module) in self._seen:
+            functions = vars(torch.nn.functional)
+            self.slots += ((functions, name) for name in self.names if callable(functions.get(name)))
         if self.users_names & {"environ", "getenv"}:
             self.probes.append(Probe(vars(os.environ)["_data"].copy))
         del self._seen, self._spaces  # which would keep the roots alive
@@ -161,7 +174,12 @@ class Reach:
         numpy = sys.modules.get("numpy")
         if thing is ABSENT or type(thing) is object or isinstance(thing, _UNCHANGING):
             return
-        if isinstance(thing, torch.Tensor):
+        if isinstance(thing, weakref.ref):
+            self._queue.append(thing())
+        elif isinstance(thing, enum.Enum):
+            if _package(type(thing)) is None:
+                self._attributes(thing)
+        elif isinstance(thing, torch.Tensor):
             self._tensor(thing)
         elif numpy and isinstance(thing, numpy.ndarray):
             self._array(thing, numpy)
@@ -170,10 +188,7 @@ class Reach:
         elif isinstance(thing, types.FunctionType):
             self._function(thing)
         elif isinstance(thing, type):
-            for each in thing.__mro__[1:-1]:
-                self._queue.append(each)
-            is_fixed = (package := _package(thing)) in _FOUNDATIONS
-            self._space(dict(vars(thing)), None if is_fixed else Attributes(thing), package)
+            self._class(thing)
         elif isinstance(thing, types.ModuleType):
             if (package := _package(thing)) not in _FOUNDATIONS:
                 self._space(dict(_globals(vars(thing), vars(thing), package)), vars(thing), package)
@@ -184,6 +199,13 @@ class Reach:
             self.has_generator = True
         else:
             self._object(thing)
+
+    def _class(self, kind: type) -> None:
+        self._queue += kind.__mro__[1:-1]
+        is_fixed = (package := _package(kind)) in _FOUNDATIONS
+        self._space(dict(vars(kind)), None if is_fixed else Attributes(kind), package)
+        if is_fixed and "forward" in vars(kind):  # scripts do replace this one
+            self._slot(Attributes(kind), "forward")
 
     def _tensor(self, tensor: torch.Tensor) -> None:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
@@ -214,6 +236,8 @@ class Reach:
             self.flat.append(container)
         elif isinstance(container, dict):
             self.dicts.append(container)
+            if isinstance(container, collections.OrderedDict) and 1 < len(container) <= _SHORT:
+                self.probes.append(Probe(functools.partial(list, container)))  # its order lies outside the dict
             for key in container:
                 self._slot(container, key)
         else:
@@ -237,6 +261,11 @@ class Reach:
         if package is None:
             self.users_names |= attributes | named_globals
             self._attributes(function)
+            self._queue += (each for each in _imported(function.__code__) if each and _package(each) is None)
+            if function.__defaults__:
+                self._slot(Attributes(function), "__defaults__")
+            if "globals" in named_globals:
+                self._queue.append(function.__globals__)
         if not _BY_COMPUTED_NAME.isdisjoint(attributes | named_globals):
             self._computes_names.add(package)
         self._queue += function.__defaults__, function.__kwdefaults__
@@ -250,6 +279,8 @@ class Reach:
         """Returns whether they are all the state that it has."""
         kind = type(thing)
         self._queue.append(kind)
+        if id(thing) not in self._roots and not isinstance(thing, types.FunctionType):
+            self.objects.append(thing)
         slots = [name for each in kind.__mro__ for name, member in vars(each).items() if _is_slot(each, member)]
         self._space(dict.fromkeys(slots), Attributes(thing), _package(kind))
         if (
@@ -267,6 +298,7 @@ class Reach:
     def _object(self, thing: Any) -> None:
         kind = type(thing)
         package = kind.__module__.partition(".")[0]
+        self.has_iterator |= isinstance(thing, Iterator) and not isinstance(thing, io.IOBase)
         if package in _UNCHANGING_PACKAGES and not isinstance(thing, Iterator):
             return
         if kind.__module__.startswith("torch._") and not isinstance(thing, torch.nn.Module):  # the compiler's own

@@ -12,6 +12,7 @@ from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.model import Layer
 
+_grad = torch.autograd.grad  # as it is before any lever goes in
 _PRECISION = getattr(torch._C, "_get_fp32_precision_getter", None)
 # Of the backward pass in progress. Before torch 2.5 that cannot be asked.
 is_graph_retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
@@ -85,7 +86,7 @@ def gradients(
         return [None] * len(sources)
     roots, given = zip(*pairs, strict=True)
     with _muted(sources), torch._C._DisableAutocast():
-        return list(torch.autograd.grad(roots, sources, given, allow_unused=True, **options))
+        return list(_grad(roots, sources, given, allow_unused=True, **options))
 
 
 @contextlib.contextmanager

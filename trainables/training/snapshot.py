@@ -5,9 +5,10 @@ import copy
 import ctypes
 import itertools
 import os
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator
-from operator import attrgetter, getitem, is_
+from operator import call, getitem, is_
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ WHOLE = object()  # as a key: the holder is a sequence, or its change cannot be 
 _HOOKS, _NONE = ("_forward_", "_backward_"), set[int]()
 _dict_version = torch._C._dynamo.guards.dict_version
 _are_at: Any = torch._C._tensors_data_ptrs_at_indices_equal
-_NEEDS_GRADIENT = attrgetter("requires_grad")
+_Forms: Any = torch._C._dynamo.guards.TensorGuards
 
 
 def checksum(content: Any) -> int:
@@ -39,7 +40,7 @@ def stamp(path: str | bytes) -> tuple[int, ...] | None:
         status = os.stat(path)  # noqa: PTH116  (a Path would double the cost)
     except (OSError, ValueError):
         return None
-    return status.st_mtime_ns, status.st_size, status.st_ino
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
 
 
 def value_at(holder: Any, key: Any) -> Any:
@@ -54,27 +55,35 @@ def _is_same(now: Any, before: Any) -> bool:
     return now is before or (type(now) is type(before) and is_scalar(now) and is_scalar(before) and now == before)
 
 
+def _home(holder: Any) -> Any:
+    """The dict that changes with it, if any does."""
+    return holder if isinstance(holder, dict) or holder.backing is None else holder.backing
+
+
+def _form(tensor: torch.Tensor) -> Any:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+
+
 class _Columns:
     """Values and lengths, laid out so that a check runs no Python for each."""
 
     def __init__(self, slots: list[tuple[Any, Any, Any]], sized: list[tuple[Any, Any]]) -> None:
-        scalars, objects = ([slot for slot in slots if is_scalar(slot[2]) is kind] for kind in (True, False))
-        self._scalars, self._objects = ([[slot[at] for slot in each] for at in range(3)] for each in (scalars, objects))
+        self._holders, self._keys, self._values = ([slot[at] for slot in slots] for at in range(3))
         self._sized, self.sizes = [each for each, _ in sized], [len(before) for _, before in sized]
 
     def hold(self) -> bool:
-        (holders, keys, values), (scalar_holders, scalar_keys, scalars) = self._objects, self._scalars
         return (
-            all(map(is_, map(getitem, holders, keys), values))
-            and (not scalars or list(map(getitem, scalar_holders, scalar_keys)) == scalars)
-            and (not self.sizes or list(map(len, self._sized)) == self.sizes)
-        )
+            all(map(is_, map(getitem, self._holders, self._keys), self._values))
+            or all(map(_is_same, map(getitem, self._holders, self._keys), self._values))
+        ) and (not self.sizes or list(map(len, self._sized)) == self.sizes)
 
 
 class Snapshot:
     def __init__(self, roots: Iterable[Any], device: str | None = None, lengths: Iterable[int] = ()) -> None:
         """Tensors on the `device` are known by their address, as a graph knows them. Others, by their content."""
-        self.reach = found = Reach(roots, lengths)
+        self.reach = found = Reach(roots := list(roots), lengths)
+        self._roots = [weakref.ref(each) for each in roots if type(each).__weakrefoffset__]
+        self._types = self._find_types()
         self.written: list[Place] | None = None  # by the code itself, once `settle` has seen it run
         self._slots = [(holder, key, holder[key]) for holder, key in found.slots]
         self._dicts = [(each, dict(each)) for each in found.dicts]
@@ -88,15 +97,19 @@ class Snapshot:
         self._restless: set[int] = set()
         self._arrange()
 
+    def _find_types(self) -> list[Any]:
+        return [torch.get_default_dtype(), *map(type, map(call, self._roots)), *map(type, self.reach.objects)]
+
     def _arrange(self) -> None:
         """Most dicts never change, and one look at the version of each then stands for all that it holds."""
-        steady = {id(each): each for each, _ in self._dicts if id(each) not in self._restless}
-        self._steady = _Columns(
-            [slot for slot in self._slots if id(slot[0]) in steady],
-            [pair for pair in self._dicts if id(pair[0]) in steady],
-        )
+        classes = [_home(holder) for holder, _, _ in self._slots if _home(holder) is not holder]
+        steady = {id(each): each for each in (*classes, *(each for each, _ in self._dicts))}
+        steady = {number: each for number, each in steady.items() if number not in self._restless}
+        self._steady = _Columns([slot for slot in self._slots if id(_home(slot[0])) in steady], [])
+        self._keyed = [each for each, _ in self._dicts if id(each) in steady]
+        self._keys = [list(was) for each, was in self._dicts if id(each) in steady]
         loose = [*(pair for pair in self._dicts if id(pair[0]) not in steady), *self._sequences]
-        self._loose = _Columns([slot for slot in self._slots if id(slot[0]) not in steady], loose)
+        self._loose = _Columns([slot for slot in self._slots if id(_home(slot[0])) not in steady], loose)
         # Each module has seven empty dicts of hooks, and torch numbers every hook that it adds.
         unhooked = {id(value) for _, key, value in self._slots if _is_unhooked(key, value)} | self.reach.unread
         self._versioned = [each for number, each in steady.items() if number not in unhooked]
@@ -107,8 +120,16 @@ class Snapshot:
     def _note_placement(self) -> None:
         self._addresses: list[Any] = list(map(torch.Tensor.data_ptr, self.placed))
         self._places = list(range(len(self.placed)))
-        self._trainable = [each for each in self.placed if id(each) not in self.reach.unread]
-        self._needs = list(map(_NEEDS_GRADIENT, self._trainable))
+        self._formed = tuple(each for each in self.placed if id(each) not in self.reach.unread)
+        self._forms = list(map(_form, self._formed))
+        self._has_same_forms()
+
+    def _has_same_forms(self) -> bool:
+        """torch's own check is much quicker, but also fails when autocast is switched."""
+        is_same = list(map(_form, self._formed)) == self._forms
+        if is_same:
+            self._check_forms = _Forms(*self._formed, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return is_same
 
     def _probe(self) -> list[Any]:
         return [*(probe.read() for probe in self.reach.probes), *map(stamp, self.reach.files)]
@@ -119,14 +140,15 @@ class Snapshot:
             versions = list(map(_dict_version, self._versioned))
             if versions == self._versions and RemovableHandle.next_id == self._hooks:
                 self._touched = _NONE
-            elif self._steady.hold():
+            elif self._steady.hold() and list(map(list, self._keyed)) == self._keys:
                 self._note_versions(versions)
             else:
                 return False
             return (
                 self._loose.hold()
                 and _are_at(self.placed, self._addresses, self._places)
-                and list(map(_NEEDS_GRADIENT, self._trainable)) == self._needs
+                and (self._check_forms(*self._formed) or self._has_same_forms())
+                and self._find_types() == self._types
                 and (not self._filled or self._has_same_members())
                 and self._flat == self._flat_copies
                 and (not self._probed or self._probe() == self._probed)
@@ -153,7 +175,8 @@ class Snapshot:
     def outline(self) -> int:
         """The same for states that differ only in their numbers, and so most likely run the same lines."""
         switches = sum(hash((key, value)) for _, key, value in self._slots if isinstance(value, bool | str | None))
-        return hash((switches, len(self._slots), sum(self._steady.sizes + self._loose.sizes), sum(self._needs)))
+        sizes = sum(map(len, self._keys)) + sum(self._loose.sizes)
+        return hash((switches, len(self._slots), sizes, sum(form[-1] for form in self._forms), *self._types))
 
     def changes(self) -> list[Place]:
         """Where the state differs. What is written inside a tensor on the device is not seen."""

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class Steps:
 
     def __init__(self) -> None:
         self.around_backward: list[Function] = []  # each is given the next, and the call; the first is innermost
+        self.around_grad: list[Function] = []  # the same for `autograd.grad`, which is no part of a step's count
         self.on_step: list[Callable[[bool], None]] = []  # each is told whether a gradient scaler skipped it
         self.on_optimizer: list[Callable[[], None]] = []  # the script has made one
         self.on_update: list[Callable[[Any], None]] = []  # any optimizer has stepped
@@ -67,6 +69,27 @@ class Steps:
         for action in due:
             action()
 
+    def surround(self, patches: Patches, context: Callable[[], AbstractContextManager[Any]]) -> Callable[[], None]:
+        """Returns what a lever calls when it acts in Python. That step's backward passes then run inside the context.
+
+        They may run a checkpointed part of the model again, which must be treated as it was the first time.
+        """
+        acted_in = -1
+
+        def note() -> None:
+            nonlocal acted_in
+            acted_in = self.count
+
+        def backward(inner: Function, *args: Any, **kwargs: Any) -> Any:
+            if acted_in != self.count:
+                return inner(*args, **kwargs)
+            with context():
+                return inner(*args, **kwargs)
+
+        patches.add(self.around_backward, backward)
+        patches.add(self.around_grad, backward)
+        return note
+
     def first_weight(self) -> torch.Tensor | None:
         return self._weights[0]() if self._weights else None
 
@@ -81,6 +104,13 @@ class Steps:
             if self.is_in_backward:  # a checkpoint's own
                 return original(*args, **kwargs)
             return self._backward(original, *args, **kwargs)
+
+        @patches.around(torch.autograd, "grad")
+        def grad(call: Function, *args: Any, **kwargs: Any) -> Any:
+            if not (is_dynamo_compiling() or self.is_in_backward or torch.compiler.is_compiling()):
+                for layer in self.around_grad:
+                    call = functools.partial(layer, call)
+            return call(*args, **kwargs)
 
         @patches.around(torch.optim.Optimizer, "__init__")
         def construct(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:

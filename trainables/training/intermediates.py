@@ -1,0 +1,135 @@
+"""Gives a script the true gradient of an activation that its model has handed out.
+
+A lever may hand out a copy: widened from half precision, or made by a recording of the whole pass. The model's later
+layers used the original, so `register_hook`, `retain_grad` and `autograd.grad` on the copy would miss their part.
+"""
+
+import inspect
+import weakref
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge
+from torch.compiler import is_dynamo_compiling
+from torch.utils.hooks import RemovableHandle
+
+from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.training import batches, graph, rerun
+
+_NARROW = "scalesweep_narrow"
+_GRAD = inspect.signature(torch.autograd.grad)
+
+
+class Recording:
+    """Set as `recording` on an autograd node that stands for a whole pass."""
+
+    def __init__(self, intermediate: Container[int], again: Callable[[], Sequence[Any]]) -> None:
+        """`again` makes the node's outputs anew, without the recording. Others depend on the `intermediate` ones."""
+        self.intermediate, self._again = intermediate, again
+        self.hooks: defaultdict[int, OrderedDict[int, Function]] = defaultdict(OrderedDict)
+
+    def outputs(self) -> Sequence[Any]:
+        """With the script's hooks. If there are any, the node's backward pass must go through these."""
+        outputs = self._again()
+        for at, hooks in self.hooks.items():
+            for hook in hooks.values():
+                outputs[at].register_hook(hook)
+        return outputs
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    if (wide := tensor.float()).grad_fn:
+        wide.grad_fn.metadata[_NARROW] = tensor  # type: ignore[index]
+    return wide
+
+
+def _narrow(tensor: Any) -> Any:
+    node = getattr(tensor, "grad_fn", None)
+    return node.metadata.get(_NARROW, tensor) if node and node.name().startswith("ToCopy") else tensor
+
+
+def among(outputs: Sequence[torch.Tensor]) -> set[int]:
+    """The places of those on which another depends."""
+    uses = Counter(edge for node in graph.nodes(outputs) for edge in node.next_functions)
+    pairs = enumerate(zip(outputs, map(_narrow, outputs), strict=True))
+    return {at for at, (each, own) in pairs if own.grad_fn and uses[own.grad_fn, own.output_nr] > (own is not each)}
+
+
+def _is_recorded(tensor: Any) -> bool:
+    recording = getattr(getattr(tensor, "grad_fn", None), "recording", None)
+    return recording is not None and tensor.output_nr in recording.intermediate
+
+
+def _is_copy(tensor: Any) -> bool:
+    return _narrow(tensor) is not tensor or _is_recorded(tensor)
+
+
+def _register_hook(original: Function, tensor: Any, hook: Function) -> Any:
+    if not (_is_copy(tensor) or hasattr(tensor.grad_fn, "recording")):
+        return original(tensor, hook)
+    narrow, dtype = _narrow(tensor), tensor.dtype
+
+    def adapted(gradient: Any) -> Any:
+        """A recording also reports its unused outputs, with None."""
+        changed = None if gradient is None else hook(gradient.to(dtype))
+        return None if changed is None else changed.to(gradient.dtype)
+
+    if not _is_recorded(narrow):
+        return original(narrow, adapted)
+    handle = RemovableHandle(hooks := narrow.grad_fn.recording.hooks[narrow.output_nr])
+    hooks[handle.id] = adapted
+    return handle
+
+
+def _retain_grad(original: Function, tensor: Any) -> None:
+    if not _is_copy(tensor):
+        return original(tensor)
+    weakly, total = weakref.ref(tensor), list[Any]()
+
+    def keep(gradient: torch.Tensor) -> None:
+        total[:] = [sum(total, gradient.clone())]
+        if (alive := weakly()) is not None:
+            alive.grad = total[0]
+
+    tensor.register_hook(keep)
+    return None
+
+
+def _grad(original: Function, *args: Any, **kwargs: Any) -> Any:
+    arguments = _GRAD.bind(*args, **kwargs).arguments
+    asked = batches.leaves(arguments["inputs"], lambda each: isinstance(each, GradientEdge))
+    if not any(map(_is_copy, asked)):
+        return original(*args, **kwargs)
+    inputs = list(map(_narrow, asked))
+    again = {node: node.recording.outputs() for node in {each.grad_fn for each in inputs if _is_recorded(each)}}
+    edges = [GradientEdge(node, at) for node, made in again.items() for at, each in enumerate(made) if _flows(each)]
+    found = original(**arguments | {"inputs": inputs + edges, "allow_unused": True, "materialize_grads": False})
+    seeds = {edge[:2]: seed for edge, seed in zip(edges, found[len(inputs) :], strict=True)}
+    options = {name: arguments.get(name, False) for name in ("create_graph", "is_grads_batched")}
+
+    def whole(tensor: Any, own: Any, gradient: Any) -> Any:
+        if _is_recorded(own):
+            made = again[own.grad_fn]
+            given = [seeds.get((own.grad_fn, at)) for at in range(len(made))]
+            (gradient,) = rerun.gradients(made, given, [_narrow(made[own.output_nr])], retain_graph=True, **options)
+        if gradient is None:
+            return torch.zeros_like(tensor) if arguments.get("materialize_grads") else None
+        return gradient.to(getattr(tensor, "dtype", gradient.dtype))
+
+    return tuple(map(whole, asked, inputs, found))
+
+
+def _flows(output: Any) -> bool:
+    return output is not None and bool(output.requires_grad)
+
+
+def watch(patches: Patches) -> None:
+    def patch(owner: Any, name: str, wrapper: Function) -> None:
+        untraced = torch._disable_dynamo(wrapper)
+        patches.around(owner, name)(lambda *a, **k: (untraced if is_dynamo_compiling() else wrapper)(*a, **k))
+
+    patch(torch.Tensor, "register_hook", _register_hook)
+    patch(torch.Tensor, "retain_grad", _retain_grad)
+    patch(torch.autograd, "grad", _grad)
