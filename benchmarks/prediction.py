@@ -1,6 +1,6 @@
-"""How well are steps predicted? python benchmarks/prediction.py POLLUX_CSV
+"""How well are steps predicted? python benchmarks/prediction.py POLLUX_CSV...
 
-The file holds Pollux's traces: model, gradient_mib, batch_per_gpu, gpus, nodes, compute_s and step_s. Each model is
+The files hold Pollux's traces: model, gradient_mib, batch_per_gpu, gpus, nodes, compute_s and step_s. Each model is
 predicted from its one-GPU times, with links fitted on the other models alone.
 """
 
@@ -34,7 +34,7 @@ def errors(traces):
 
 
 if __name__ == "__main__":
-    found = errors(pd.read_csv(sys.argv[1]))
+    found = errors(pd.concat(map(pd.read_csv, sys.argv[1:]), ignore_index=True))
     summed = dict.fromkeys(["modelled", "linear", "trend", "width"], "median") | {"held": "mean"}
-    for keys in (["across", "model"], ["across"], lambda _: "all"):
+    for keys in (["model"], ["across"], lambda _: "all"):
         print((100 * found.groupby(keys).agg(summed)).round(1).to_string(), end="\n\n")

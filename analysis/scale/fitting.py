@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 from scipy.optimize import least_squares
 
-from scalesweep.analysis.scale.links import MIB, Link, Links, resolve
+from scalesweep.analysis.scale.links import MIB, Links, resolve
 from scalesweep.analysis.scale.step import Estimate, Step, estimate, parts, usual_buckets
 from scalesweep.vocabulary.errors import InputError
 
-# What is believed before any step is seen, and how firmly: log bandwidth, crowding, sharing and fatigue.
-_WITHIN = np.array([np.log(5e9), 0.02, 0, 0]), np.array([1.5, 0.003, 1e-3, 1e-3])
-_BETWEEN = np.array([np.log(1e9), 0.02, 0, 0]), np.array([3, 0.003, 0.5, 0.1])
-_PLACEMENT_SPREAD, _STEP_NOISE = 0.3, 0.05
+# What is believed before any step is seen, and how firmly: log bandwidth, crowding and sharing.
+_WITHIN = np.array([np.log(5e9), 0.02, 0]), np.array([1.5, 0.003, 1e-3])
+_BETWEEN = np.array([np.log(1e9), 0.02, 0]), np.array([3, 0.003, 0.5])
+_SPREAD, _STEP_NOISE = 0.3, 0.05  # the first: of a placement, or a size of gradients, about the rule
 _DOUBT, _WIDER = 1.25, (1, 1.25, 1.5, 2, 3, 4)
 
 
@@ -52,21 +53,26 @@ def fit_links(frame: pd.DataFrame) -> Links:
 
 
 def _fit(links: Links, place: str, rows: pd.DataFrame) -> Links:
-    """Robust least squares, in which each model counts alike, and each placement may depart from the ring's rule."""
+    """Robust least squares, in which each model counts alike, and each placement may depart from the ring's rule.
+
+    So may each size of gradients on a network, since a cloud may let short bursts through faster than long ones.
+    """
     cases = [(_step(row), int(row.gpus), int(row.nodes)) for row in rows.itertuples()]
     placements = sorted({f"{gpus}/{nodes}" for _, gpus, nodes in cases})
+    sizes = sorted(set(rows["gradient_mib"]) - {0}) if place == "between" else []
     believed, spread = _BETWEEN if place == "between" else _WITHIN
-    believed = np.concatenate([believed, np.zeros(len(placements))])
-    spread = np.concatenate([spread, np.full(len(placements), _PLACEMENT_SPREAD)])
+    believed = np.concatenate([believed, np.zeros(len(placements) + len(sizes))])
+    spread = np.concatenate([spread, np.full(len(placements) + len(sizes), _SPREAD)])
     counts = rows.groupby("gradient_mib")["gpus"].transform("size").to_numpy()
-    weights = counts.mean() / counts / _STEP_NOISE
-    truth, latency_s = rows["step_s"].to_numpy(), getattr(links, place).latency_s
+    weights, truth = counts.mean() / counts / _STEP_NOISE, rows["step_s"].to_numpy()
 
     def build(values: np.ndarray, doubt: float = _DOUBT) -> Links:
-        figures = dict(zip(("crowding", "sharing", "fatigue"), values[1:4], strict=True))
-        link = Link(name="fitted", latency_s=latency_s, bytes_per_s={MIB: np.exp(values[0])}, doubt=doubt, **figures)
-        factors = links.placements | dict(zip(placements, np.exp(values[4:]).tolist(), strict=True))
-        return links.model_copy(update={place: link, "placements": factors})
+        rate, _, _, *factors = np.exp(values).tolist()
+        figures = {"name": "fitted", "bytes_per_s": {MIB: rate}, "doubt": doubt}
+        figures |= {"crowding": float(values[1]), "sharing": float(values[2])}
+        figures["slowing"] = dict(zip(sizes, factors[len(placements) :], strict=True))
+        own = links.placements | dict(zip(placements, factors, strict=False))
+        return links.model_copy(update={place: getattr(links, place).model_copy(update=figures), "placements": own})
 
     def misfit(values: np.ndarray) -> np.ndarray:
         trial = build(values)
@@ -77,12 +83,18 @@ def _fit(links: Links, place: str, rows: pd.DataFrame) -> Links:
     starts = [believed - np.eye(len(believed))[0] * shift for shift in (0, 2)]
     fits = [least_squares(misfit, start, loss="soft_l1", x_scale=spread) for start in starts]
     values = min(fits, key=lambda fit: fit.cost).x
+    # A new model differs from these as they do from each other, and the fewer they are, the less that is known.
+    own = values[len(values) - len(sizes) :]
+    unseen = stats.t.ppf(0.95, len(own) - 1) * own.std(ddof=1) * np.sqrt(1 + 1 / len(own)) if len(own) > 1 else 0
+    unseen = min(unseen, np.log(getattr(links, place).doubt))
     for power in _WIDER:
         fitted = build(values, _DOUBT**power)
         found = np.array([estimate(step, fitted, gpus, nodes)[1:3] for step, gpus, nodes in cases])
         if np.mean((found[:, 0] <= truth) & (truth <= found[:, 1])) >= 0.9:
-            return fitted
-    return build(values)  # what is left is no doubt of the link
+            break
+    else:
+        power = 1  # what is left is no doubt of the link
+    return build(values, float(np.exp(np.hypot(power * np.log(_DOUBT), unseen))))
 
 
 def predict_steps(frame: pd.DataFrame, links: Links | str | os.PathLike[str]) -> pd.DataFrame:

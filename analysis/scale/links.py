@@ -1,11 +1,13 @@
 """How fast GPUs exchange: as `scalesweep links` measured it, as fitted to measured steps, or as others report it."""
 
+import bisect
 import math
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-import numpy as np
 import pydantic
 from pydantic import Field
 
@@ -13,6 +15,8 @@ from scalesweep.vocabulary.errors import InputError, suggest
 
 MIB = 2**20
 CROWDING = 0.02  # what compute grows by at each doubling of the GPUs
+# Both are from NCCL's own tuning model: the start of an exchange, and the share of the bus that a tree then uses.
+LAUNCH_S, _TREE_SHARE = 4.4e-6, 0.12
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Figure = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -23,11 +27,28 @@ class Link(pydantic.BaseModel, frozen=True):
     name: str
     latency_s: Annotated[_Figure, Field(ge=0)]
     bytes_per_s: Annotated[dict[Annotated[int, Field(gt=0)], _Positive], Field(min_length=1)]
+    tree_latency_s: Annotated[_Figure, Field(ge=0)] | None = None
     doubt: Annotated[_Figure, Field(ge=1)] = 2.0
     crowding: _Figure = CROWDING
     busy_cores: _Figure = 0.0
     sharing: _Figure = 0.0
     fatigue: _Figure = 0.0
+    slowing: dict[_Positive, _Positive] = {}
+
+    def rate(self, size: float, gpus_per_node: float, total: float) -> float:
+        """Bus bandwidth, for `size` bytes of a step's `total`."""
+        slower = gpus_per_node**self.sharing * (max(total, MIB) / (100 * MIB)) ** self.fatigue
+        return _between(self.bytes_per_s, size) / slower / _between(self.slowing or {1: 1}, total / MIB)
+
+
+def _between(table: Mapping[Any, float], size: float) -> float:
+    """By the logarithm of the size, and level beyond the table's ends."""
+    sizes = sorted(table)
+    at = bisect.bisect(sizes, size)
+    if at in (0, len(sizes)):
+        return table[sizes[max(0, at - 1)]]
+    low, high = sizes[at - 1 : at + 1]
+    return table[low] + (table[high] - table[low]) * math.log(size / low) / math.log(high / low)
 
 
 class Links(pydantic.BaseModel, frozen=True):
@@ -51,30 +72,42 @@ class Links(pydantic.BaseModel, frozen=True):
         return link
 
     def seconds(self, size: float, gpus: int, nodes: int, total: float) -> float:
-        """Of one ring all-reduce of `size` bytes, in a step that exchanges `total`."""
-        link = self.link(nodes)
-        sizes, rates = zip(*sorted(link.bytes_per_s.items()), strict=True)
-        rate = np.interp(math.log(max(size, 1)), np.log(sizes), rates) if len(sizes) > 1 else rates[0]
-        rate /= (gpus / nodes) ** link.sharing * (max(total, MIB) / (100 * MIB)) ** link.fatigue
-        hops = 2 * (gpus - 1)
-        return float(hops * (link.latency_s + size / gpus / rate) * self.placements.get(f"{gpus}/{nodes}", 1))
+        """Of one all-reduce of `size` bytes, in a step that exchanges `total`."""
+        link, inner, each = self.link(nodes), self.within or self.link(nodes), gpus / nodes
+        rate, hops = link.rate(size, each, total), 2 * (gpus - 1)
+        if link.name in BETWEEN and each > 1:  # a cited network knows nothing of the way to its cards
+            rate = min(rate, inner.rate(size, each, total))
+        ring = hops * size / gpus / rate
+        if link.tree_latency_s is None:  # gloo's ring moves in rounds, each of which waits for the slowest hop
+            seconds = ring + hops * link.latency_s
+        else:
+            ring += 2 * (nodes - 1) * link.latency_s + 2 * (gpus - nodes) * inner.latency_s
+            depth = (each - 1) * (inner.tree_latency_s or inner.latency_s) + math.log2(nodes) * link.tree_latency_s
+            seconds = min(ring, LAUNCH_S + 2 * depth + size / (_TREE_SHARE * rate))
+        return seconds * self.placements.get(f"{gpus}/{nodes}", 1)
+
+
+def _cited(name: str, gb_per_s: float, ring_us: float, tree_us: float, **more: float) -> tuple[str, Link]:
+    latencies = {"latency_s": ring_us / 1e6, "tree_latency_s": tree_us / 1e6}
+    return name, Link.model_validate({"name": name, "bytes_per_s": {MIB: gb_per_s * 1e9}} | latencies | more)
 
 
 # docs/predict.md gives the sources.
-WITHIN = {
-    "nvlink": Link(name="nvlink", latency_s=3.4e-6, bytes_per_s={MIB: 200e9}),
-    "pcie": Link(name="pcie", latency_s=5.7e-6, bytes_per_s={MIB: 5e9}, doubt=4),
-}
-BETWEEN = {
-    "infiniband": Link(name="infiniband", latency_s=9.6e-6, bytes_per_s={MIB: 24e9}, doubt=4),
-    "ethernet": Link(name="ethernet", latency_s=9.6e-6, bytes_per_s={MIB: 0.6e9}, doubt=4),
-}
+WITHIN = dict([_cited("nvlink", 200, 3.4, 0.94), _cited("pcie", 5, 5.7, 1.8, doubt=4)])
+BETWEEN = dict(
+    [
+        _cited("infiniband", 24, 9.6, 5, doubt=4),
+        _cited("infiniband-per-gpu", 24, 9.6, 5, doubt=4, sharing=-1),
+        _cited("ethernet", 0.6, 9.6, 5, doubt=4),
+    ]
+)
 
 
 def usual(card: str) -> str:
-    """The links that such cards mostly come with."""
-    has_nvlink = any(sign in card for sign in ("SXM", "HBM3", "H200", "H800", "B200", "B300"))
-    return "nvlink+infiniband" if has_nvlink else "pcie+ethernet"
+    """The links that such cards mostly come with. An NVL card's bridge joins only a few, so PCIe sets the pace."""
+    if re.search(r"NVL|PCIE", card, re.I) or not re.search(r"SXM|HBM3|H20|H800|B200|B300", card):
+        return "pcie+ethernet"
+    return "nvlink+infiniband" if re.search("[PV]100", card) else "nvlink+infiniband-per-gpu"
 
 
 def resolve(given: Links | str | os.PathLike[str] | None, card: str = "") -> Links:

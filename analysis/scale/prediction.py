@@ -87,9 +87,11 @@ class Model:
         return model
 
     def _with_speed(self, place: str, link: Any, rows: pd.DataFrame, strong: bool) -> "Model":
+        name = link.name if "(" in link.name else f"{link.name} (corrected by the sweep's own points)"
+
         def changed(log_factor: float, **more: Any) -> Model:
             rates = {size: rate * math.exp(log_factor) for size, rate in link.bytes_per_s.items()}
-            update = {place: link.model_copy(update={"bytes_per_s": rates} | more)}
+            update = {place: link.model_copy(update={"bytes_per_s": rates, "name": name} | more)}
             return replace(self, links=self.links.model_copy(update=update))
 
         def misfit(log_factor: float) -> float:
@@ -103,11 +105,7 @@ class Model:
         best = minimize_scalar(misfit, bounds=(rough - 0.5, rough + 0.5), method="bounded").x
         is_telling = misfit(best + 0.3) + misfit(best - 0.3) - 2 * misfit(best) > 4  # a hidden exchange tells nothing
         doubt = min(link.doubt, _CORRECTED_DOUBT) if is_telling else link.doubt
-        return changed(
-            best,
-            doubt=doubt,
-            name=f"{link.name} (corrected by the sweep's own points)" if "(" not in link.name else link.name,
-        )
+        return changed(best, doubt=doubt)
 
 
 def _model(

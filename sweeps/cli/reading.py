@@ -93,7 +93,7 @@ def predict(
     links: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME_OR_FILE", help="From `links`; or nvlink, pcie, infiniband, ethernet. Join two by +."
+            metavar="NAME_OR_FILE", help="From `links`; or nvlink, pcie, infiniband[-per-gpu], ethernet. Join two by +."
         ),
     ] = None,
 ) -> None:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from scalesweep.analysis.scale.links import CROWDING, Link, Links
+from scalesweep.analysis.scale.links import CROWDING, LAUNCH_S, Link, Links
 from scalesweep.sweeps.ray import cluster
 from scalesweep.vocabulary.errors import InputError, SweepError
 
@@ -86,15 +86,24 @@ def _place(members: tuple[int, ...], homes: list[str]) -> str:
 
 def _links(found: list[dict[str, Any]], homes: list[str], device: str) -> dict[str, Any]:
     """The slowest node sets the pace."""
-    links = {}
-    for members, timings in sorted(_timings(found, "groups").items(), key=lambda group: max(group[1].values())):
+    links: dict[str, Link] = {}
+    groups = sorted(_timings(found, "groups").items(), key=lambda group: max(group[1].values()))
+    for members, timings in sorted(groups, key=lambda group: _place(group[0], homes) == "between"):
         smallest, *sizes = sorted(timings)
-        hops = 2 * (len(members) - 1)
-        latency_s = min(timings[smallest][0], timings[sizes[0]][0] / 2) / hops
+        gpus, nodes = len(members), len({homes[rank] for rank in members})
+        hops, least_s = 2 * (gpus - 1), min(timings[smallest][0], timings[sizes[0]][0] / 2)
+        latency_s, tree_s, waiting_s = least_s / hops, None, least_s
+        if device == "cuda":  # NCCL sends so small a message through a tree
+            inner_s = links["within"].latency_s if nodes > 1 and "within" in links else 0
+            left_s = (least_s - LAUNCH_S) / 2 - (gpus / nodes - 1) * inner_s
+            latency_s = tree_s = max(0, left_s) / (math.log2(nodes) or gpus - 1)
+            waiting_s = 2 * (nodes - 1) * tree_s + 2 * (gpus - nodes) * (inner_s if nodes > 1 else tree_s)
+        moving_s = {size: max(timings[size][0] - waiting_s, timings[size][0] / 10) for size in sizes}
         links[_place(members, homes)] = Link(
             name="the measured link",
             latency_s=latency_s,
-            bytes_per_s={size: size / len(members) / max(timings[size][0] / hops - latency_s, 1e-9) for size in sizes},
+            tree_latency_s=tree_s,
+            bytes_per_s={size: hops * size / gpus / seconds for size, seconds in moving_s.items()},
             doubt=1.3,
             busy_cores=timings[sizes[-1]][1] if device == "cpu" else 0,  # a GPU's rank only spins
             crowding=(found[0]["slowdown"] - 1) / math.log2(len(homes)) if device == "cpu" else CROWDING,

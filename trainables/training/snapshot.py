@@ -8,7 +8,7 @@ import os
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
-from operator import call, getitem, is_
+from operator import getitem, is_
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ WHOLE = object()  # as a key: the holder is a sequence, or its change cannot be 
 _HOOKS, _NONE = ("_forward_", "_backward_"), set[int]()
 _dict_version = torch._C._dynamo.guards.dict_version
 _are_at: Any = torch._C._tensors_data_ptrs_at_indices_equal
+_referent = weakref.ref.__call__
 _Forms: Any = torch._C._dynamo.guards.TensorGuards
 
 
@@ -98,7 +99,7 @@ class Snapshot:
         self._arrange()
 
     def _find_types(self) -> list[Any]:
-        return [torch.get_default_dtype(), *map(type, map(call, self._roots)), *map(type, self.reach.objects)]
+        return [torch.get_default_dtype(), *map(type, map(_referent, self._roots)), *map(type, self.reach.objects)]
 
     def _arrange(self) -> None:
         """Most dicts never change, and one look at the version of each then stands for all that it holds."""
