@@ -62,6 +62,12 @@ def _cache_conflict(settings: Settings, device: str | None) -> str | None:
     return None
 
 
+def _static_graph_conflict(settings: Settings, device: str | None) -> str | None:
+    return (
+        "A CUDA graph hides from `static_graph` which weights were used. Use one." if settings["cuda_graphs"] else None
+    )
+
+
 PRECISIONS = ("default", "fp32", "tf32", "fp16", "bf16")
 DEFAULT_BATCH_PER_GPU = 32
 
@@ -126,6 +132,25 @@ AXES = {
             "the model's forward and backward passes replayed as CUDA graphs",
             conflict=_on_cpu("CUDA graphs need a GPU."),
         ),
+        Axis(
+            "no_sync",
+            bool,
+            None,
+            "DDP exchanges accumulated gradients only in a step's last pass",
+            matters=_has_peers,
+            remedy="A script's own `no_sync()` cannot be taken out",
+        ),
+        Axis(
+            "static_graph",
+            bool,
+            None,
+            "DDP does not search for unused parameters; any that a step leaves out are made up for",
+            matters=_has_peers,
+            conflict=_static_graph_conflict,
+        ),
+        Axis("bucket_mib", int, None, "DDP's `bucket_cap_mb`", matters=_has_peers),
+        Axis("bucket_views", bool, None, "DDP's `gradient_as_bucket_view`", matters=_has_peers),
+        Axis("compress_gradients", bool, None, "DDP exchanges gradients in bf16", matters=_has_peers),
         Axis("threads", int, None, "torch's threads per rank; by default the node's cores divided among its ranks"),
         Axis("batched_fetch", bool, None, "a TensorDataset's batch is indexed at once, not row by row"),
         Axis("gc_freeze", bool, None, "`gc.freeze()` after the first step, and rare full collections"),

@@ -35,6 +35,12 @@ FIXES = {
     "pauses": "Look for what the script does only now and then. steps.parquet shows in which steps.",
     "slowing": "Look for a list, a graph or a file that grows with each step.",
     "straggler": "Check this rank's card, cores and share of the data.",
+    "nosync": "Run all but a step's last pass inside `with model.no_sync():`.",
+    "unused": "Leave find_unused_parameters out. If some parameters are never used, freeze or remove them first.",
+    "unsharded": "Give the loader a DistributedSampler, and call its set_epoch. Without one, seed each rank apart.",
+    "uneven": "Give all ranks like amounts of work: sort each step's samples by size, and deal them out in turn.",
+    "turns": "Look for what stalls each rank now and then: a slow sample, the disk, or too few cores.",
+    "data_parallel": "Use DistributedDataParallel, with a process for each GPU.",
 }
 PAUSES = ("validation", "checkpoint")  # they are no part of the step, so their shares are of an epoch
 _OF_LEVER = {
@@ -42,7 +48,10 @@ _OF_LEVER = {
     "gc_freeze": "collection",
     "batched_fetch": "rows",
     "cudnn_benchmark": "shapes",
+    "no_sync": "nosync",
+    "static_graph": "unused",
 }
+_ALONE = "does this, while the others wait."
 _OF_PART = {Part.COMPILING: "recompile", Part.OTHER: "line"}
 _OF_CODE = {"reads": r"\.(item|cpu|tolist|numpy)\(", "transfer": r"\.(to|cuda)\("}
 _MOSTLY, _MUCH, _LEAST_SHARE = 0.5, 0.2, 0.1
@@ -69,20 +78,60 @@ def find(
     """Largest first. The first two are by rank, and `steps` are the first rank's."""
     straggler, found = trial.get("straggler_rank"), list[Cause]()
     for rank, profile in profiles.items():
-        own = [*_by_rule(rank, lines[rank], profile, trial), *_by_line(rank, lines[rank], profile, trial)]
-        if straggler not in (None, rank):  # this rank only waits there
-            own = [cause for cause in own if cause.kind != "exchange"]
-        found += own
-    found = _merged([cause for cause in found if _matters(cause, trial)])
+        found += [*_by_rule(rank, lines[rank], profile, trial), *_by_line(rank, lines[rank], profile, trial)]
+    found = [_if_alone(cause, lines, profiles) for cause in found if _matters(cause, trial)]
+    first = min(profiles)
+    of_ranks = [cause for cause in _of_ranks(first, profiles[first], trial) if _matters(cause, trial)]
+    awaited = {straggler, *(cause.rank for cause in found if _ALONE in (cause.detail or ""))} - {None}
+    is_uneven = any(cause.kind == "uneven" for cause in of_ranks)
+    # The other ranks only wait in their exchanges.
+    found = [cause for cause in found if cause.kind != "exchange" or not (is_uneven or awaited - {cause.rank})]
+    found = _merged([*found, *of_ranks])
     if straggler is not None:
-        share = min(1, trial["straggler_ms"] / trial["step_ms"])
-        found = _explained(Cause("straggler", share, int(straggler), detail="This rank holds up the others."), found)
+        share, host = min(1, trial["straggler_ms"] / trial["step_ms"]), profiles.get(straggler, {}).get("host")
+        detail = f"This rank{f', on {host},' if (trial.get('nodes') or 1) > 1 else ''} holds up the others."
+        found = _explained(Cause("straggler", share, int(straggler), detail=detail), found)
+    elif not is_uneven and (share := trial.get("waiting_share") or 0) > 1.5 * _MUCH:
+        turns = Cause("turns", share, first, detail="The ranks wait for a different one of them at each step.")
+        found = found if awaited else _explained(turns, found)
     for pattern in _patterns(steps, trial):
         found = _explained(pattern, found)
     found = [replace(cause, gain=cause.gain or _bound(cause.share)) for cause in found]
     found = [replace(cause, gain=None) if cause.gain == math.inf else cause for cause in found]
     stepping = trial["step_ms"] / _whole_ms(trial)
     return sorted(found, key=lambda cause: -cause.share * (1 if cause.kind in PAUSES else stepping))
+
+
+def _of_ranks(rank: int, profile: Any, trial: Mapping[str, Any]) -> Iterator[Cause]:
+    def cause(kind: str, share: float, site: str, detail: str) -> Cause:
+        return Cause(kind, share, rank, **profile["sites"].get(site, {}), detail=detail)
+
+    if copies := trial.get("same_batch_ranks"):
+        detail = f"{copies:.0f} ranks train on the same batches, so all but one add nothing."
+        yield replace(cause("unsharded", 1 - 1 / copies, "loader", detail), gain=copies)
+    if share := trial.get("uneven_share"):
+        yield cause("uneven", share, "uneven", "At each step the others wait for the rank with the largest batch.")
+    if trial.get("strategy") == "dp" and trial.get("replay_alone_ms") and trial.get("replay_device_ms"):
+        share = (trial["replay_device_ms"] - trial["replay_alone_ms"]) / trial["step_ms"]
+        yield cause("data_parallel", share, "data_parallel", "It copies the model to every GPU at each step.")
+
+
+def _if_alone(cause: Cause, lines: Mapping[int, pd.DataFrame], profiles: Mapping[int, Any]) -> Cause:
+    """Says so if only its rank does this work, as with logging or validation on the first."""
+    others = [rank for rank in profiles if rank != cause.rank]
+    if not others or cause.gain_measured or cause.kind == "exchange":
+        return cause
+    if cause.kind in PAUSES:
+        own, *theirs = (profiles[rank]["pauses_s"][cause.kind] or 0 for rank in (cause.rank, *others))
+    else:
+        own, *theirs = (
+            lines[rank].loc[(lines[rank]["file"] == cause.file) & (lines[rank]["line"] == cause.line), "ms"].sum()
+            for rank in (cause.rank, *others)
+        )
+    if max(theirs) >= own / 10:
+        return cause
+    advice = " Give each rank a share of it." if cause.kind == "validation" else ""
+    return replace(cause, detail=" ".join(filter(None, [cause.detail, f"Only rank {cause.rank} {_ALONE}{advice}"])))
 
 
 def _whole_ms(trial: Mapping[str, Any]) -> float:

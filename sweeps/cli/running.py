@@ -18,7 +18,8 @@ def tune(
     out: Out = None,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 90s or 1h. Default: 5m.")] = None,
     allow: Annotated[
-        list[str] | None, typer.Option(metavar="batch|length|order", help="A change that alters what is learned.")
+        list[str] | None,
+        typer.Option(metavar="batch|length|order|compression", help="A change that alters what is learned."),
     ] = None,
     assignments: Set = None,
     device: Device = "auto",

@@ -77,7 +77,7 @@ class Ladder:
             if not settings:
                 continue
             axis, value = next(iter(settings.items()))
-            if any(value in (each.row[axis], each.added.get(axis)) for each in (*self.stages, stage)):
+            if any(value in (each.row.get(axis), each.added.get(axis)) for each in (*self.stages, stage)):
                 continue  # it is in effect, or has been bettered
             before, other = self.rejected.get(_lever(settings)), remedy.after
             if before and rate <= before.until:

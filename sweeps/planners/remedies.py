@@ -14,9 +14,10 @@ _BINDS = 0.2  # a wait of this share hides any gain in the work that comes after
 _FILL_SHARE = 0.03  # of the budget, that each trial may spend filling a cache
 _SHORT_EPOCH_SECONDS = 60
 _MOST_WORKERS, _BATCH_GROWTH = 32, 8
+_BUCKETS = 6
 _GRAPH_ROOM = 0.45  # of the card
 _NO_ROOM = "A graph keeps its memory, so a batch of another shape, such as an epoch's last, might not fit beside it."
-_UNKNOWN = {"input": 0.0, "transfer": 0.0, "host": 0.5, "compute": 0.5}
+_UNKNOWN = {"input": 0.0, "transfer": 0.0, "host": 0.5, "compute": 0.5, "communication": 0.0}
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,14 @@ def remedies(row: Row, first: Row, budget_seconds: float) -> list[Remedy]:
     is_starved = row["device"] == "cuda" and row["workers"] and shares["input"] > _BINDS and held_up
     step = () if is_starved else _step(row, shares["host"], shares["compute"])
     # The card waits for the host, and the host for the loader, so large costs are taken in that order.
-    ranked = sorted([*_faults(row, first), *feed, *step], key=lambda each: -min(each.share, _BINDS))
+    ranked = sorted(
+        [*_faults(row, first), *feed, *_exchange(row, shares["communication"]), *step],
+        key=lambda each: -min(each.share, _BINDS),
+    )
     inert = set((first.get("inert_axes") or "").split(","))
-    return [each for each in (*ranked, *_altering(row, first)) if inert.isdisjoint(each.settings)]
+    return [
+        each for each in (*ranked, *_altering(row, first, shares["communication"])) if inert.isdisjoint(each.settings)
+    ]
 
 
 def _faults(row: Row, first: Row) -> Iterator[Remedy]:
@@ -83,6 +89,20 @@ def _feed(row: Row, loading: float, moving: float, found: Any, budget_seconds: f
         yield Remedy({"pin_memory": True}, moving)
 
 
+def _exchange(row: Row, share: float) -> Iterator[Remedy]:
+    searches = {"static_graph": True} if row.get("static_graph") is False else {}
+    if row.get("no_sync") is False:
+        yield Remedy({"no_sync": True} | searches, max(share, _BINDS))
+    if searches:
+        yield Remedy(searches, max(share, _HOST))
+    if share > _HOST and row.get("bucket_mib"):
+        yield Remedy({"bucket_views": True}, share / 2)
+        # With few buckets, little is exchanged until the backward pass ends. With many, each pays the latency.
+        buckets = row["gradient_mib"] / row["bucket_mib"]
+        if row["gradient_mib"] > _BUCKETS and not _BUCKETS / 2 <= buckets <= 2 * _BUCKETS:
+            yield Remedy({"bucket_mib": round(row["gradient_mib"] / _BUCKETS)}, share / 2)
+
+
 def _step(row: Row, host: float, compute: float) -> Iterator[Remedy]:
     cuda = row["device"] == "cuda"
     if cuda and host > _HOST:
@@ -106,7 +126,9 @@ def _step(row: Row, host: float, compute: float) -> Iterator[Remedy]:
         yield Remedy({"compile": True}, 0)  # its trial is the longest
 
 
-def _altering(row: Row, first: Row) -> Iterator[Remedy]:
+def _altering(row: Row, first: Row, exchanging: float) -> Iterator[Remedy]:
+    if exchanging > _HOST and row.get("bucket_mib"):
+        yield Remedy({"compress_gradients": True}, 0)
     if row["data"] == "loader" and row["tokens_per_s"]:
         yield Remedy({"group_by_length": True}, 0)
     if row["batch_per_gpu"] < _BATCH_GROWTH * first["batch_per_gpu"]:

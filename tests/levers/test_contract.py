@@ -43,6 +43,7 @@ CASES = {
     "threads": {"threads": 3},
     "workers": {"workers": 2},
 }
+OF_RANKS = ("no_sync", "static_graph", "bucket_mib", "bucket_views", "compress_gradients")
 CODE = (HERE / "scripts/contract.py").read_text()
 _SHARED = (torch, torch.nn.functional, torch.autograd, torch.Tensor, torch.autocast, nn.Module, nn.RNNBase, DataLoader)
 
@@ -83,7 +84,7 @@ def plain():
 
 
 def test_every_lever_is_under_contract():
-    assert CASES.keys() == levers.declared().keys()
+    assert {*CASES, *OF_RANKS} == levers.declared().keys()
 
 
 @pytest.mark.parametrize("axis", CASES)
@@ -159,7 +160,19 @@ def test_imports_run_one_way():
     }
     graph = {name: set(imported(path)) - {name} for name, path in files.items()}
     assert set(TopologicalSorter(graph).static_order()) >= files.keys()
-    rooms = ["hooks", "training", "data", "graphs", "arithmetic", "proof", "levers", "live", "probes", "process"]
+    rooms = [
+        "hooks",
+        "training",
+        "data",
+        "graphs",
+        "arithmetic",
+        "exchange",
+        "proof",
+        "levers",
+        "live",
+        "probes",
+        "process",
+    ]
     rank = lambda name: next((at for at, room in enumerate(rooms) if f".trainables.{room}" in name), None)  # noqa: E731
     upward = [(a, b) for a, each in graph.items() for b in each if None not in (rank(a), rank(b)) and rank(b) > rank(a)]
     assert upward == []

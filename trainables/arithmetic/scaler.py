@@ -18,14 +18,14 @@ _GRAD = inspect.signature(torch.autograd.grad)
 class Scaler:
     def __init__(self, training: Training, patches: Patches) -> None:
         self._training, self._scale, self._sound = training, _FIRST, 0
-        self._is_needed = True  # or the script has a scaler of its own
+        self.is_needed = True  # or the script has a scaler of its own
         self._is_watched = False  # the script has asked for the gradient of an activation
         patches.add(training.steps.around_backward, self._backward)
         patches.add(training.steps.around_grad, self._grad)
 
         @patches.around(torch.amp.GradScaler, "scale")
         def scale(original: Function, scaler: Any, outputs: Any) -> Any:
-            self._is_needed &= not scaler._enabled
+            self.is_needed &= not scaler._enabled
             return original(scaler, outputs)
 
         def watch(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +38,7 @@ class Scaler:
 
     def scale(self, overflowed: bool = False) -> float:
         self._scale /= 4 if overflowed else 1
-        return self._scale if self._is_needed else 1.0
+        return self._scale if self.is_needed else 1.0
 
     def _refuse(self, why: str) -> None:
         for model in self._training.models.all:
@@ -54,7 +54,7 @@ class Scaler:
         )
 
     def _backward(self, inner: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._is_needed or _AXIS not in self._training.tally.acting:
+        if not self.is_needed or _AXIS not in self._training.tally.acting:
             inner(tensors, *args, **kwargs)
         elif self._is_hooked(batches.tensors(tensors)):
             inner(tensors, *args, **kwargs)
@@ -66,7 +66,7 @@ class Scaler:
 
     def _grad(self, inner: Function, *args: Any, **kwargs: Any) -> Any:
         """No step can be skipped here, so the scale is lowered until the gradients are finite."""
-        if not self._is_needed or _AXIS not in self._training.tally.acting:
+        if not self.is_needed or _AXIS not in self._training.tally.acting:
             return inner(*args, **kwargs)
         arguments = _GRAD.bind(*args, **kwargs).arguments
         scale = 1.0 if self._is_hooked(batches.tensors(arguments["outputs"])) else self._scale

@@ -68,6 +68,8 @@ def _effects(before: Snapshot) -> tuple[list[Place], list[Any]]:
 
 
 class Capture:
+    outputs: list[torch.Tensor]
+
     def __init__(self, model: Model, inner: Call, arguments: Any, state: Snapshot) -> None:
         """`state` must hold now, and before each replay. Raises StepAside if the call cannot be replayed."""
         module, self._recorder = model.inner, recorder.Recorder(model.device)

@@ -16,7 +16,7 @@ class _Part(NamedTuple):
     is_copied: bool  # or its source outlasts the call
     source: int
     strides: tuple[int, ...]  # of the source, in the graph
-    view: tuple[Any, Any, int] | None  # its shape, strides and offset, unless it is the source itself
+    view: tuple[Any, Any, Any] | None  # its shape, strides and offset, unless it is the source itself
     is_detached: bool
 
 

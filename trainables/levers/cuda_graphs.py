@@ -86,7 +86,7 @@ def _add(model: Model, notes: _Notes, inner: Call, arguments: Any, state: Snapsh
     tensors = batches.tensors(arguments)
     if any(each.device != model.device for each in tensors):
         raise StepAside("one of the model's inputs is on the CPU")
-    if rerun.is_sharded(model.inner) or rerun.has_peers(model.inner):
+    if rerun.is_sharded(model.inner) or model.has_peers:
         raise StepAside("the model's forward pass waits for other ranks")
     notes.captured += 1
     acting = set(model.tally.acting)

@@ -15,6 +15,7 @@ class Stage(enum.IntEnum):
     PROCESS = enum.auto()
     DATA = enum.auto()
     MODEL = enum.auto()
+    EXCHANGE = enum.auto()
     OPTIMIZER = enum.auto()
 
 

@@ -16,7 +16,7 @@ from scalesweep.trainables.arithmetic.tf32 import Tf32
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage
 from scalesweep.trainables.training import batches, rerun
-from scalesweep.trainables.training.model import Call, Layer, Model, Order
+from scalesweep.trainables.training.model import Call, Layer, Model, Order, has_ranks
 from scalesweep.trainables.training.training import Training
 
 AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -52,7 +52,7 @@ class _Half:
     def __init__(self, training: Training, dtype: torch.dtype, regions: Regions, patches: Patches) -> None:
         self._training, self._dtype, self._regions = training, dtype, regions
         self._heads = heads.Heads(training.device)
-        scaler = Scaler(training, patches) if dtype is torch.float16 else None
+        self._scaler = scaler = Scaler(training, patches) if dtype is torch.float16 else None
         self._note_acting = training.steps.surround(patches, lambda: self._heads.swaps)
         mode = functools.partial(getattr, regions, "forbidding")
         bits, scale = (10, scaler.scale) if scaler else (7, None)
@@ -66,6 +66,8 @@ class _Half:
         ]
         if any(weight.is_floating_point() and weight.dtype is not torch.float32 for weight in weights):
             model.refuse(_AXIS, "the model's weights are not in float32")
+        elif self._scaler and self._scaler.is_needed and has_ranks() and self._training.guarded:
+            model.refuse(_AXIS, "ranks would scale their gradients differently; give the script a GradScaler")
         elif {id(each) for each in weights if each.dim() > 1} <= set(map(id, (*found, *recurrent))):
             if self._training.guarded:
                 model.refuse(_AXIS, "the model has only output and recurrent layers, which keep their precision")

@@ -9,6 +9,7 @@ import torch
 
 from scalesweep.trainables.job import Invalid, Job
 from scalesweep.trainables.live.passes import Passes
+from scalesweep.trainables.live.sizes import UNKNOWN
 from scalesweep.trainables.timing.messages import Rhythm
 from scalesweep.trainables.training import graph
 from scalesweep.trainables.training.model import Model
@@ -101,6 +102,8 @@ class Ledger:
             self._unfed, self._batches_per_pass = 0, 1
         else:
             sizes = self._unusual(backwards)
+        if UNKNOWN in sizes:
+            sizes = [size or self._stated("its loader's batches do not show it") for size in sizes]
         self.has_waste, self.last_batches = False, len(sizes)
         if sizes:
             self.shapes.append(sizes)
@@ -156,13 +159,17 @@ class Ledger:
         if self._abandoned and self._passes.current and self._passes.current.exhausted and self.shapes:
             count, size = self.usual()
             return [size] * min(count, max(1, len(backwards)))
-        if not stated:
-            why = "is called several times for one loss" if any(read) else "is not given a tensor that shows it"
-            raise Invalid(
-                f"The script's batch size is not known: it has no DataLoader, and its model {why}. "
-                "Give the samples of one backward pass as grid.batch_per_gpu."
-            )
+        why = "is called several times for one loss" if any(read) else "is not given a tensor that shows it"
+        stated = self._stated(f"it has no DataLoader, and its model {why}")
         return [stated] * (job.settings["accumulate"] or max(1, len(backwards)))
+
+    def _stated(self, why: str) -> int:
+        if not (stated := self._job.settings["batch_per_gpu"]):
+            raise Invalid(
+                f"The script's batch size is not known: {why}. Give the samples of one backward pass as "
+                "grid.batch_per_gpu."
+            )
+        return int(stated * self.cards)
 
     def usual(self) -> tuple[int, int]:
         """Batches in a step and their size. Of equally common shapes, the later: the first may have read ahead."""

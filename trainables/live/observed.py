@@ -98,7 +98,7 @@ class Observed:
             return self._of_loader(axis)
         if axis == "precision":
             return self._precision(asked)
-        if axis == "sync_batchnorm" and self._job.settings["gpus"] == 1:
+        if axis != "strategy" and self._job.settings["gpus"] == 1 and not AXES[axis].matters({"gpus": 1}):
             return None
         if axis == "channels_last" and not self._levers[axis].can_act(run.training):
             return None if asked else False
@@ -138,7 +138,7 @@ class Observed:
             case "batched_fetch":
                 is_batched = loader is not None and loader.batch_sampler is not None
                 return False if is_batched and batched_fetch.suits(loader.dataset, loader.collate_fn) else None
-            case "group_by_length":  # a script's own sampler may group its samples, unseen
+            case "group_by_length" | "compress_gradients":  # a script's own sampler or hook may do it, unseen
                 return None if self._job.asked(axis) is None else False
             case "cuda_graphs":
                 return len(self._graphed_steps) > run.passes.steps / 2

@@ -99,6 +99,14 @@ class Peers:
         dist.distributed_c10d.all_reduce(tensor, dist.ReduceOp.MAX, self._control)
         return tensor.tolist()
 
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's."""
+        if self._control is None:
+            return [value]
+        values = [None] * self._control.size()
+        dist.distributed_c10d.all_gather_object(values, value, self._control)
+        return values
+
     def _is_gradient(self, shape: torch.Size) -> bool:
         """Reducing a loss or a metric is no exchange of gradients."""
         if shape.numel() >= min(_BUCKET, sum(weight.numel() for weight in self._weights)):

@@ -1,11 +1,9 @@
 """Times each fetch from the training's DataLoaders, and can restart or replace their source."""
 
 import contextlib
-import inspect
 import itertools
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -14,8 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from scalesweep.trainables.hooks.patcher import Function, around, assign
+from scalesweep.trainables.live import sizes
 from scalesweep.trainables.live.passes import Pass, Passes
-from scalesweep.trainables.training import batches
 from scalesweep.trainables.training.loaders import ATTRIBUTES, Feed, Loaders
 
 _MAIN_THREAD = threading.main_thread().ident
@@ -43,7 +41,7 @@ class _Indices:
     """Copies the indices that an iterator draws. Having no `__get__`, it adds no Python to a fetch."""
 
     def __set__(self, iterator: Any, indices: Any) -> None:
-        if iterator._auto_collation and inspect.isgenerator(indices) and indices is not iterator._index_sampler:
+        if iterator._auto_collation and not hasattr(indices, "state_dict"):  # a copy's state could not be saved
             indices, vars(iterator)[_DRAWN] = itertools.tee(indices)
         vars(iterator)["_sampler_iter"] = indices
 
@@ -154,7 +152,7 @@ class Tap:
         indices = self._iterator.indices if isinstance(self._iterator, Feed) else indices
         asked = len(indices) if hasattr(indices, "__len__") else self.loader.batch_size
         if not (asked and self._is_map and hasattr(indices, "__len__")):
-            return batch, rows(batch, asked)
+            return batch, sizes.of_batch(batch, asked)
         return batch, asked
 
     def fetch_any(self) -> tuple[Any, int]:
@@ -193,12 +191,3 @@ def length_of(source: Any) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError):  # a stream may have none
         return len(source)
     return None
-
-
-def rows(batch: Any, asked: int | None) -> int:
-    """The samples in a batch that has no indices of its own."""
-    shapes = [tensor.shape for tensor in batches.tensors(batch) if tensor.dim()]
-    count = Counter(shape[0] for shape in shapes).most_common(1)[0][0] if shapes else asked or 1
-    if asked and (count > asked or any(asked in shape[:2] for shape in shapes)):
-        return asked
-    return count

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn.parallel import DistributedDataParallel
 
 from scalesweep.trainables.hooks.patcher import Function, after_import, around
 from scalesweep.trainables.live.run import Run
@@ -35,6 +36,9 @@ def watch(run: Run) -> None:
     note("deterministic", cudnn["deterministic"], "setter")
     note("cudnn_benchmark", cudnn["benchmark"], "setter")
     note("threads", torch, "set_num_threads")
+    note("static_graph", DistributedDataParallel, "__init__")
+    note("data_parallel", torch.nn.DataParallel, "__init__")
+    run.counting.on_first_backward.append(lambda: found.update(no_sync=here()))
     note("checkpoint", torch, "save")
     after_import("safetensors.torch")(lambda module: note("checkpoint", module, "save_file"))
     note("validation", torch.nn.Module, "eval")

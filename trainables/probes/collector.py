@@ -1,7 +1,6 @@
 """Times Python's collector throughout a trial, since a few sampled steps may fall between two of its full passes."""
 
 import gc
-import linecache
 import time
 from collections import Counter
 
@@ -28,6 +27,6 @@ class Collector:
         if sum(is_full for _, _, is_full, _ in passes) == 1:  # it may never come again
             passes = [each for each in passes if not each[2]]
         sites = Counter(site for *_, site in passes if site)
-        calls = [site for site in sites if "collect(" in linecache.getline(site.file, site.line)]
+        calls = [site for site in sites if "collect(" in site.text()]
         self._run.origins["gc_freeze"] = max(calls or sites, key=sites.__getitem__, default=None)
         return float(sum(seconds for _, seconds, _, _ in passes) / (time.monotonic() - since))

@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import os
+import platform
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
@@ -14,7 +15,7 @@ from scalesweep.trainables import levers, limits
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.job import Report
 from scalesweep.trainables.live.run import Run
-from scalesweep.trainables.probes import choices, padding, stacks, threads
+from scalesweep.trainables.probes import balance, choices, padding, stacks, threads
 from scalesweep.trainables.probes.anatomy import Anatomy
 from scalesweep.trainables.probes.collector import Collector
 from scalesweep.trainables.probes.replay import Stopwatch
@@ -24,6 +25,7 @@ from scalesweep.trainables.training import batches, origins
 from scalesweep.trainables.training.origins import Site
 from scalesweep.vocabulary.parts import Part
 
+_PAUSES = ("validation", "checkpoint")
 _SAMPLE_SECONDS, _SLOW_STEP_SECONDS = 0.8, 0.6
 _MOST_WORKERS, _MOST_SPANS, _CONTEXT = 3, 5000, 2
 
@@ -37,7 +39,7 @@ def prepare() -> None:
 def profile(run: Run, report: Report, collector: Collector) -> Generator[None, None, dict[str, Any]]:
     """Returns what `analysis/diagnosis/lines.py` reads, and adds to the figures."""
     figures = report.figures
-    began, pauses_ms = time.monotonic(), sum(figures.get(name) or 0 for name in ("validation_ms", "checkpoint_ms"))
+    began, pauses_ms = time.monotonic(), sum(figures.get(f"{kind}_ms") or 0 for kind in _PAUSES)
     step_s, pauses_s = run.peers.agree([figures["step_ms"] / 1000, pauses_ms / 1000])
     sample, anatomy = _Sample(run), Anatomy(run)
     yield from sample.take(step_s, pauses_s)
@@ -49,13 +51,15 @@ def profile(run: Run, report: Report, collector: Collector) -> Generator[None, N
     loader = choices.of_loader(run)
     sites = {"batched_fetch": loader, "loader": loader} | run.origins
     sites["padding"] = (figures["padding_share"] and padding.site(run.passes.loader())) or loader
+    sites["uneven"] = balance.site(run.passes.loader(), loader) if figures.get("uneven_share") else None
     rows = [*sample.rows(anatomy, loader), *_kernel_rows(anatomy)]
     named = {name: {"file": site.file, "line": site.line} for name, site in sites.items() if site}
     source = _source([*rows, *named.values()], run.job.folder)
     figures["profile_s"] = time.monotonic() - began
     spans = sorted(anatomy.spans, key=lambda span: -span[3])[:_MOST_SPANS]
     paused = [pause.kind for pause in run.passes.pauses]
-    return {"rows": rows, "sites": named, "gains": gains, "source": source, "spans": spans, "paused": paused}
+    found = {"rows": rows, "sites": named, "gains": gains, "source": source, "spans": spans, "paused": paused}
+    return found | {"host": platform.node(), "pauses_s": {kind: figures.get(f"{kind}_s") for kind in _PAUSES}}
 
 
 def _source(places: list[dict[str, Any]], folder: str) -> dict[str, dict[int, str]]:
@@ -110,6 +114,8 @@ def _suspects(run: Run, figures: dict[str, Any]) -> dict[str, tuple[bool, Any]]:
         "cudnn_benchmark": (on_card and figures["cudnn_benchmark"] and (figures["input_shapes"] or 0) > 1, False),
         "threads": (figures["threads"] > cores, cores),
         "batched_fetch": (figures.get("batched_fetch") is False and waits, True),
+        "no_sync": (figures.get("no_sync") is False, True),
+        "static_graph": (figures.get("static_graph") is False and not figures["cuda_graphs"], True),
         "gc_freeze": (figures["collection_share"] > 0.1, True),
         "detect_anomaly": (bool(figures.get("detect_anomaly")), False),
         "deterministic": (figures["deterministic"] if on_card else torch.are_deterministic_algorithms_enabled(), False),
@@ -134,6 +140,8 @@ def _stacks(samplers: Iterable[Sampler]) -> Samples:
 class _Sample:
     """The card is drained after each pass, so that no line of the user's is ever found waiting for it."""
 
+    _balance: balance.Balance  # once it has been taken
+
     def __init__(self, run: Run) -> None:
         self._run, self._step_ms = run, 0.0
         self._main: Samples = {}
@@ -152,13 +160,15 @@ class _Sample:
         self._follow_worker(workers)
         for sampler in (*main, *others):
             sampler.wait_until_sampling()
-        with self._wrapped(), self._validating.watching():
+        with self._wrapped(), self._validating.watching(), Patches() as patches:
+            self._balance = balance.Balance(run, patches)
             _wait_for_card(run)
             began, worked, steps, left_s = time.monotonic(), time.thread_time(), 0, _SAMPLE_SECONDS
             while left_s > _SAMPLE_SECONDS / 4:
                 for _ in range(int(max(1, left_s / (step_s + pauses_s)))):
                     yield
                     steps += 1
+                    self._balance.end_step()
                     self._follow_worker(workers)
                 took = time.monotonic() - began
                 self._step_ms, still = 1000 * took / steps, 1 - (time.thread_time() - worked) / took
@@ -220,7 +230,7 @@ class _Sample:
     def figures(self) -> dict[str, Any]:
         shares = [share for given in self._inputs if (share := padding.share(*given)) is not None]
         self._inputs.clear()
-        return {
+        return self._balance.figures(self._step_ms) | {
             "padding_share": sum(shares) / len(shares) if shares else None,
             "input_shapes": len(self._shapes) or None,
             "sampled_step_ms": self._step_ms,

@@ -23,7 +23,7 @@ from scalesweep.trainables.job import (
     Unsupported,
 )
 from scalesweep.trainables.levers import precision
-from scalesweep.trainables.live import pauses, replicas, reporting
+from scalesweep.trainables.live import duplicates, pauses, replicas, reporting
 from scalesweep.trainables.live.observed import Observed
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes import choices, collector, lines, losses
@@ -80,6 +80,8 @@ class Conductor:
         run.training.watch(self._patches)
         if WRAPPED in self._job.modes:
             replicas.watch(run)
+        elif self._job.command and self._job.settings["gpus"] > 1:
+            duplicates.watch(run)
         run.taps.on_first_pass = lambda: trail.moment(READY)
         run.counting.on_first_backward[:0] = [run.peers.check_ranks, lambda: trail.moment(READY)]
         run.steps.on_succession.append(self._disturb)

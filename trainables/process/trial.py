@@ -118,10 +118,12 @@ def _known(figures: dict[str, Any]) -> dict[str, Any]:
 
 def _rates(reports: list[Report]) -> dict[str, Any]:
     """The ranks step together, so the first one's clock serves for the samples of all."""
-    first = reports[0].figures
-    samples = sum(report.figures["samples_per_step"] for report in reports)
+
+    def total(name: str) -> float:
+        return float(sum(report.figures[name] / report.figures.get("same_batch_ranks", 1) for report in reports))
+
+    first, samples, tokens = reports[0].figures, total("samples_per_step"), total("tokens_per_step")
     steps_per_s = 1000 / first["step_ms"]
-    tokens = sum(report.figures["tokens_per_step"] for report in reports)
     if "tokens_per_sample" in first:  # a workload's own word
         tokens = (first["tokens_per_sample"] or 0) * samples
     return {
@@ -129,7 +131,7 @@ def _rates(reports: list[Report]) -> dict[str, Any]:
         "samples_per_s": samples * steps_per_s,
         "tokens_per_s": tokens * steps_per_s or None,
         "epoch_samples": first["epoch_steps"] and first["epoch_steps"] * samples,
-        "global_batch": round(sum(report.figures["usual_samples"] for report in reports)),
+        "global_batch": round(total("usual_samples")),
     }
 
 
@@ -153,7 +155,7 @@ def _slowest(reports: list[Report]) -> dict[str, Any]:
         return found
     slowest = max(reports, key=_alone_ms)
     found |= {"replay_alone_ms": _alone_ms(slowest), "kernel_ms": slowest.figures.get("kernel_ms")}
-    if len(reports) > 1:
+    if len(reports) > 1 and (reports[0].figures.get("uneven_share") or 0) < 0.1:  # or it held long batches by chance
         found |= _straggler(reports)
     return found
 

@@ -54,7 +54,7 @@ class Auditor:
         training, state, calls = self._training, model.state, history.calls - 1
         if training.audit_every is None and training.steps.count > _FIRST_STEPS:
             return False
-        if state and state.written is None and not rerun.has_peers(model.inner):  # ranks must audit alike
+        if state and state.written is None and not model.has_peers:  # ranks must audit alike
             is_known = (outline := state.outline()) in history.outlines
             if model.has_changed() and (not is_known or history.spent < _SPARE + calls / _CALLS_PER_SPARE):
                 history.spent, model.is_proven = history.spent + is_known, False
@@ -103,7 +103,7 @@ class Auditor:
         loss = self._loss(tensors) if rounding else None
         for model in rounding:
             history = model.notes.get(_NAME)
-            if history and loss and loss * _FALL < history.lowest_loss and not rerun.has_peers(model.inner):
+            if history and loss and loss * _FALL < history.lowest_loss and not model.has_peers:
                 history.lowest_loss, model.is_proven = loss, False
 
     def _audit(self, step: Step, loss: float | None) -> None:
@@ -134,7 +134,7 @@ class Auditor:
             self._training.audited.append(step.compare(layers, loss))
         except Exception as error:
             objection = f"in a check of one step, {reason(error)}"
-        if rerun.has_peers(model.inner):
+        if model.has_peers:
             dist.all_reduce(failures := torch.tensor(float(bool(objection)), device=model.device))
             objection = objection or ("a step failed its check on another rank" if failures else None)
         return objection

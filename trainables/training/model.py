@@ -26,6 +26,10 @@ Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 _has_gradients, _is_tracing = torch.is_grad_enabled, torch._C._is_tracing
 _is_transforming = torch._C._are_functorch_transforms_active
 _COMPILER = vars(torch.compiler)
+_COLLECTIVES = {
+    *("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "broadcast", "barrier"),
+    *("reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"),
+}
 _STATES = 4  # that are remembered, since a script may go back and forth between them
 _WALKS, _STEPS_PER_WALK = 16, 200  # finding a model's state takes milliseconds, so it is rationed
 
@@ -63,6 +67,10 @@ def is_exporting() -> bool:
     return _is_tracing() or _is_transforming() or torch.compiler.is_compiling()
 
 
+def has_ranks() -> bool:
+    return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+
+
 def roots(module: nn.Module) -> list[Any]:
     """All that a call of it starts from."""
     return [
@@ -91,6 +99,7 @@ class Model:
         self.state: Snapshot | None = None  # that this call began in, if it is known
         self.trains = False  # the call in progress
         self.is_proven = False  # by an audit, for all that it is now asked to do
+        self.has_peers = False  # its code may wait for other ranks, so no rank may run it again alone
         self.thread = threading.get_ident()
         self._chain: Call = self.plain
         self._refused: set[str] = set()
@@ -156,6 +165,9 @@ class Model:
             self._walks += 1
             self.state = Snapshot(roots(self.inner), self.device_type)
             self._states = [self.state, *states[: _STATES - 1]]
+            if has_ranks() and not self.has_peers:
+                is_synced = any(isinstance(each, nn.SyncBatchNorm) for each in self.inner.modules())
+                self.has_peers = is_synced or not _COLLECTIVES.isdisjoint(self.state.reach.called)
 
     def enter(self, caller: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call from the script. Levers act only if a backward pass has gone through an earlier one from that line.
@@ -173,12 +185,6 @@ class Model:
             self.know_state()
         self.trains, state = trains, self.state
         try:
-            output = self.call(*args, **kwargs)
-        except torch.cuda.OutOfMemoryError as error:
-            if not (self._guarded and any(each.order is Order.GRAPHS for each in self.layers)):
-                raise
-            error.__traceback__ = None  # which holds the activations
-            self.refuse("cuda_graphs", "the card ran out of memory beside the graphs")
             output = self.call(*args, **kwargs)
         finally:
             self.trains = False
@@ -200,6 +206,14 @@ class Model:
                 tensor.grad_fn.register_prehook(promote)
 
     def levered(self, *args: Any, **kwargs: Any) -> Any:
+        """Inside DDP, whose own part of a call no rank may repeat alone."""
+        try:
+            return self.run(self._inner(), args, kwargs)
+        except torch.cuda.OutOfMemoryError as error:
+            if not (self._guarded and any(each.order is Order.GRAPHS for each in self.layers)):
+                raise
+            error.__traceback__ = None  # which holds the activations
+            self.refuse("cuda_graphs", "the card ran out of memory beside the graphs")
         return self.run(self._inner(), args, kwargs)
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

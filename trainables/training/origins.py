@@ -37,6 +37,9 @@ class Site:
     file: str
     line: int
 
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line)
+
 
 def stack() -> list[FrameType]:
     """The user's frames, from the innermost out."""

@@ -85,12 +85,12 @@ def gradients(
     if not pairs:
         return [None] * len(sources)
     roots, given = zip(*pairs, strict=True)
-    with _muted(sources), torch._C._DisableAutocast():
+    with muted(sources), torch._C._DisableAutocast():
         return list(_grad(roots, sources, given, allow_unused=True, **options))
 
 
 @contextlib.contextmanager
-def _muted(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+def muted(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     saved = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
     for hooks, _ in saved:
         hooks.clear()
@@ -103,13 +103,6 @@ def _muted(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 
 def is_sharded(module: nn.Module) -> bool:
     return any(hasattr(each, "placements") or hasattr(each, "_fsdp_flattened") for each in module.parameters())
-
-
-def has_peers(module: nn.Module) -> bool:
-    """Whether its forward pass waits for the other ranks."""
-    if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
-        return False
-    return any(isinstance(each, nn.SyncBatchNorm) for each in module.modules())
 
 
 def keep_saved_tensors(config: Any, patches: Patches) -> None:

@@ -11,6 +11,7 @@ from scalesweep.trainables.training.loaders import Loaders
 from scalesweep.trainables.training.models import Models
 from scalesweep.trainables.training.steps import Steps
 from scalesweep.trainables.training.tally import Tally
+from scalesweep.trainables.training.wrappers import Wrappers
 
 
 class Training:
@@ -23,7 +24,7 @@ class Training:
         """
         self.device, self.guarded, self.may_split = device, guarded, may_split
         self.shard: dict[str, int] = {}  # this process's `rank` and `world_size`, where no process group says so yet
-        self.tally, self.steps, self.loaders = Tally(), Steps(), Loaders()
+        self.tally, self.steps, self.loaders, self.wrappers = Tally(), Steps(), Loaders(), Wrappers()
         self.models = Models(device, self.steps, self.tally, guarded)
         self.audit_every: int | None = None  # uses of a lever; None in a timed trial, whose window must not hold one
         self.overflows: deque[Any] = deque(maxlen=64)  # of the latest steps under a gradient scaler
@@ -33,7 +34,7 @@ class Training:
 
     def watch(self, patches: Patches) -> None:
         patches.add(self.steps.on_step, self.tally.close_step)
-        for part in (self.steps, self.models, self.loaders):
+        for part in (self.steps, self.models, self.loaders, self.wrappers):
             part.watch(patches)
 
     def is_audit_due(self, uses: int) -> bool:

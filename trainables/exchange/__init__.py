@@ -1,0 +1,1 @@
+"""How DDP exchanges gradients."""
