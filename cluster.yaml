@@ -1,7 +1,7 @@
 # Machines that you reach by SSH. Edit the addresses and the login, then, from this folder:
 #
 #   ray up -y cluster.yaml
-#   ray submit cluster.yaml sweeps/submit.py -- SWEEP
+#   ray rsync-up cluster.yaml && ray submit cluster.yaml sweeps/submit.py -- SWEEP
 #   ray rsync-down cluster.yaml '~/scalesweep/results/' results/
 #
 # Each machine needs rsync, its NVIDIA driver, and the same Python, 3.11 or later, as `python3`.
@@ -18,11 +18,11 @@ auth:
 
 auth_mode: token
 
-# This folder, less what git ignores. Datasets belong on the machines themselves.
+# This folder, less what git ignores. Have git ignore a large dataset, and put it on each machine yourself.
 file_mounts:
   ~/scalesweep/study: .
 rsync_filter: [.gitignore]
-rsync_exclude: [.git, .venv, __pycache__, /data, /results, /mlruns, /mlflow.db]
+rsync_exclude: [.git, .venv, __pycache__, /results, /mlruns, /mlflow.db]
 
 setup_commands:
   - test -x ~/scalesweep/venv/bin/pip || python3 -m venv ~/scalesweep/venv

@@ -1,5 +1,6 @@
 # An autoscaling cluster on AWS: a head without GPUs, and up to two 4-GPU workers that exist only while needed.
-# Checked against Ray's schema, but never run. It needs boto3, AWS credentials, and an image of your region.
+# Checked against Ray's schema, but never run. It needs boto3, AWS credentials, an image of your region, and a
+# bucket, which holds the dataset and the results, so that `ray down` loses neither. Replace each REPLACE.
 cluster_name: scalesweep
 max_workers: 2
 idle_timeout_minutes: 5
@@ -18,7 +19,7 @@ available_node_types:
     resources: {CPU: 4}
     node_config:
       InstanceType: m6i.xlarge
-      ImageId: &image ami-REPLACE  # Ubuntu with the NVIDIA driver and Python 3.11 or later
+      ImageId: &image ami-REPLACE  # Ubuntu with the NVIDIA driver, the AWS CLI and Python 3.11 or later
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   gpu:
     min_workers: 0
@@ -29,10 +30,12 @@ available_node_types:
       InstanceType: g5.12xlarge
       ImageId: *image
       BlockDeviceMappings: *disk
+      # Ray makes this role, with access to S3, but gives it only to the head.
+      IamInstanceProfile: {Name: ray-autoscaler-v1}
 
 auth_mode: token
 
-# This folder, less what git ignores. Datasets belong on the machines themselves.
+# This folder, less what git ignores. The dataset comes from the bucket instead.
 file_mounts:
   ~/scalesweep/study: .
 rsync_filter: [.gitignore]
@@ -48,6 +51,12 @@ setup_commands:
   - cd ~/scalesweep/study && { test ! -f requirements.txt || ~/scalesweep/venv/bin/pip install -q -r requirements.txt; }
   # Ray's own commands look for `python` and `ray` on the PATH.
   - grep -qs scalesweep/venv ~/.bashrc || echo 'export PATH=~/scalesweep/venv/bin:$PATH' >>~/.bashrc
+
+head_setup_commands:
+  - grep -qs SCALESWEEP_RESULTS ~/.bashrc || echo 'export SCALESWEEP_RESULTS=s3://REPLACE/results' >>~/.bashrc
+
+worker_setup_commands:
+  - aws s3 sync --only-show-errors s3://REPLACE/data ~/scalesweep/study/data
 
 head_start_ray_commands:
   - ray stop

@@ -1,19 +1,20 @@
 """`scalesweep apply`: runs the user's command with a recipe's levers in place, and says what they did."""
 
-import json
+import contextlib
 import os
 import signal
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.tuning import RECIPE, Recipe
 from scalesweep.sweeps.cli.terminal import say
-from scalesweep.sweeps.config import command, target, values
-from scalesweep.trainables.job import ACCOUNT, APPLY, Brief, Invalid, Job, Seat
+from scalesweep.sweeps.config import command, launchers, target, values
+from scalesweep.trainables.job import APPLY, TERMINAL, WRAPPED, Brief, Invalid, Job, Seat
 from scalesweep.trainables.process import cards
 from scalesweep.trainables.process.foreground import Foreground
 from scalesweep.vocabulary.axes import AXES, BATCH_AXES, ENV, PARAM, label
@@ -27,21 +28,22 @@ _SHUT_OUT = (
 )
 
 
-def apply(results: str, words: list[str]) -> NoReturn:
-    recipe = _load(Folder(results))
+def apply(results: str, words: list[str], address: str | None = None) -> NoReturn:
+    recipe = _load(results)
     job = _job(recipe, words)
-    _require_reachable(recipe, job)
+    job = _as_tuned(recipe, job) if address else job
+    _require_reachable(recipe, job, needs_card=not address)
     _say(f"applying {label(recipe.settings) or 'a recipe that changes nothing'}.")
     if changed := _changed_sources(recipe, job):
         _say(f"the recipe was tuned for other code: {changed}. The guards still hold, but the gain may not.")
-    with tempfile.TemporaryDirectory(prefix="scalesweep-", ignore_cleanup_errors=True) as mailbox:
-        training, is_compared = Foreground(Brief(job, Seat(), 0, mailbox)), False
+    with _on_cluster(address, recipe, job) if address else _here(job) as training:
+        is_compared = False
         while (status := training.wait(1)) is None or not is_compared:
-            if not is_compared and ((accounts := _accounts(mailbox)) or status is not None):
+            if not is_compared and ((accounts := training.accounts()) or status is not None):
                 is_compared = True
                 if differences := accounts and ", ".join(_differences(recipe, accounts[0]["on"])):
                     _say(f"this run has {differences}. The guards still hold, but the gain may not.")
-        accounts = _accounts(mailbox)
+        accounts = training.accounts()
     levers = {axis: value for axis, value in job.applied().items() if axis not in _NOT_LEVERS}
     for line in _summary(levers, accounts) if accounts else ():
         _say(line)
@@ -60,8 +62,41 @@ def _say(text: str) -> None:
     say(f"scalesweep: {text}", error=True)
 
 
-def _load(folder: Folder) -> Recipe:
-    recipe = Recipe.load(folder)
+@contextlib.contextmanager
+def _here(job: Job) -> Iterator[Foreground]:
+    with tempfile.TemporaryDirectory(prefix="scalesweep-", ignore_cleanup_errors=True) as mailbox:
+        yield Foreground(Brief(job, Seat(), 0, mailbox))
+
+
+def _on_cluster(address: str, recipe: Recipe, job: Job) -> contextlib.AbstractContextManager[Any]:
+    from scalesweep.sweeps.ray import shipping, training
+
+    sources = command.sources_of(list(job.command), Path.cwd())
+    code = shipping.gather(target.Target("", Path.cwd(), sources, command=job.command), travels=True)
+    return training.started(address, job, code, recipe.launch.get("avoid_hosts") or (), _say)
+
+
+def _as_tuned(recipe: Recipe, job: Job) -> Job:
+    """On a cluster its ranks are started for it, as a trial's are. An early recipe knows only what was pinned."""
+    tuned = {name: recipe.launch.get(name) or recipe.pinned.get(name, usual) for name, usual in _OF_THE_LAUNCH.items()}
+    launch = launchers.read(list(job.command), has_gpus=False)
+    if launch.gpus not in (None, tuned["gpus"]):
+        raise InputError(
+            f"The command starts {launch.gpus} ranks, and the recipe was tuned for {tuned['gpus']}. Write that count, "
+            "or leave it out."
+        )
+    modes = {*launch.modes, *(recipe.launch.get("modes") or "").split(",")} - {"", TERMINAL}
+    if WRAPPED in modes:
+        raise InputError(
+            "The script is one process, which only trials wrap in DDP. Give it DDP of its own, or tune it with gpus: 1."
+        )
+    variables = {name.removeprefix(ENV): value for name, value in recipe.pinned.items() if name.startswith(ENV)}
+    settings = {**job.settings, **tuned}
+    return replace(job, settings=settings, command=tuple(launch.words), modes=tuple(modes), variables=variables)
+
+
+def _load(results: str) -> Recipe:
+    recipe = Recipe.load(folder := Folder(results))
     for name, value in recipe.settings.items():
         if name not in AXES:
             raise InputError(f"{folder}/{RECIPE}: settings.{name} is no axis. {suggest(name, AXES)}")
@@ -95,7 +130,7 @@ def _is_python(job: Job) -> bool:
     return Path(job.command[0]).name.startswith("python") or job.command[0].endswith(".ipynb")
 
 
-def _require_reachable(recipe: Recipe, job: Job) -> None:
+def _require_reachable(recipe: Recipe, job: Job, needs_card: bool) -> None:
     command.require_program(job.command[0], Path.cwd())
     for word in job.command[1:] if _is_python(job) else ():
         if not word.startswith("-") or word in ("-m", "-c"):
@@ -103,7 +138,7 @@ def _require_reachable(recipe: Recipe, job: Job) -> None:
         if word[1:].isalpha() and word[1] not in "WX" and set(word) & set("IES"):
             raise InputError(f"Under `python {word}` no lever can enter the training. Leave {word} out.")
     try:
-        has_card = recipe.device != "cuda" or cards.count()
+        has_card = not needs_card or recipe.device != "cuda" or cards.count()
     except Invalid as error:
         raise InputError(str(error)) from None
     if not has_card:
@@ -132,10 +167,6 @@ def _differences(recipe: Recipe, found: dict[str, str]) -> Iterator[str]:
     for name, version in recipe.versions.items():
         if found.get(name, version) != version:
             yield f"{name} {found[name]} in place of {version}"
-
-
-def _accounts(mailbox: str) -> list[dict[str, Any]]:
-    return [json.loads(path.read_text()) for path in sorted(Path(mailbox).glob(f"*{ACCOUNT}"))]
 
 
 def _summary(levers: dict[str, Any], accounts: list[dict[str, Any]]) -> Iterator[str]:

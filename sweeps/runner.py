@@ -8,7 +8,6 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.tuning import RECIPE
@@ -36,9 +35,8 @@ def execute(
 ) -> Result:
     cluster.check_device(device)
     uri = tracking.resolve(mlflow)
-    folder = Folder(
-        out or Path(os.environ.get("SCALESWEEP_RESULTS", "results"), re.sub(r"[/\\\0]|^\.", "_", sweep.name))
-    )
+    name = re.sub(r"[/\\\0]|^\.", "_", sweep.name)
+    folder = Folder(out or f"{os.environ.get('SCALESWEEP_RESULTS', 'results').rstrip('/')}/{name}")
     with lock.hold(folder):
         record = Record(sweep, folder)
         with contextlib.closing(tracking.Tracker(uri)) as tracker:
@@ -55,10 +53,11 @@ def execute(
 
 def _nodes(sweep: Sweep, progress: Progress, ray: cluster.Cluster, device: str) -> Nodes:
     """Waits for machines that are still being set up, if the sweep needs more than it has."""
+    ray.avoid(sweep.avoid_hosts)
     for look in itertools.count():
         shapes = ray.shapes()
         has_gpus = any(shape.gpus for shape in shapes)
-        nodes = Nodes(shapes, "cuda" if has_gpus and device != "cpu" else "cpu", sweep.pack)
+        nodes = Nodes(shapes, "cuda" if has_gpus and device != "cpu" else "cpu", sweep.pack, sweep.max_nodes)
         if not (left := ray.joining_seconds()) or (
             (has_gpus or device == "cpu") and not any(nodes.why_not(point.settings) for point in sweep.points)
         ):

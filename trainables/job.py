@@ -74,6 +74,10 @@ class Job:
         """The settings that levers put in. The training is told of the others."""
         return {axis: self.asked(axis) for axis in AXES if self.asked(axis) is not None and axis not in self.passed}
 
+    def local_ranks(self, nodes: int) -> int:
+        """The processes to start on each node."""
+        return 1 if self.starts_alone else int(self.settings["gpus"] // nodes)
+
     @property
     def starts_alone(self) -> bool:
         return SPAWNS in self.modes or ONE_PROCESS in self.modes or self.settings["strategy"] == "dp"
@@ -114,8 +118,8 @@ class Brief:
 
     VARIABLE = "SCALESWEEP_TRIAL"
 
-    def export(self) -> None:
-        os.environ[self.VARIABLE] = json.dumps(asdict(self))
+    def exported(self) -> dict[str, str]:
+        return {self.VARIABLE: json.dumps(asdict(self))}
 
     @classmethod
     def inherited(cls) -> "Brief":

@@ -29,8 +29,7 @@ FLAGS = {
     "straggler": "One rank keeps the others waiting. Check the card and data of `straggler_rank`.",
     "same_batches": "Ranks trained on the same batches, whose samples count once. Give the loader a "
     "DistributedSampler, or each rank a seed of its own.",
-    "slow_host": "The host named was slower than the others at the same points. Check it, or leave it out with "
-    "--set avoid_hosts=NAME and a new --out.",
+    "slow_host": "Some repeats ran on a host that is slower than its peers. The column `slow_host` names it.",
     "restart_estimated": "No epoch ended in time, so its restart is costed from the first. Run again with "
     "--set measure.max_seconds=120.",
     "short_script": "The script ended before a full window, so it was timed again in a shorter one."

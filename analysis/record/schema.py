@@ -104,6 +104,7 @@ TRIAL: Columns = {
     "cause": (str, "the kind and place of the trial's largest finding"),
     "inert_axes": (str, "those that have nothing to act on in this training, and that `tune` therefore leaves out"),
     "cards": (str, "which cards it used, on its first node"),
+    "modes": (str, "how its ranks had to be started"),
     "purpose": (str, "what `tune` ran the trial for"),
     "dataset": (str, "in a verifying trial, the class of the training's dataset"),
     "batches_checksum": (str, "in a verifying trial, of the first rank's batches"),

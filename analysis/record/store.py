@@ -6,6 +6,7 @@ and readers see both, so a killed driver loses nothing.
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -22,6 +23,7 @@ from scalesweep.vocabulary.errors import InputError
 TRIALS, SUMMARY, STEPS, REPORT = "trials.parquet", "summary.parquet", "steps.parquet", "report.html"
 PREDICTIONS = "predictions.parquet"
 _STEPS_REMEDY = "Restore it, or delete it: only the times of single steps are then lost."
+_SWEEP = "sweep_id"  # in a part's row
 _ROW_GROUP = 250_000
 
 
@@ -51,6 +53,7 @@ class Store:
         self.manifest = manifest
         self.rows = rows or {}
         self._parts: set[str] = set()
+        self._stale: set[str] = set()  # parts that a later trial has replaced, as a second download leaves them
 
     @staticmethod
     def check(folder: Folder) -> None:
@@ -76,9 +79,11 @@ class Store:
             saved = json.loads(metadata[b"scalesweep.sweep"])
             manifest = Manifest(**{key.name: saved[key.name] for key in fields(Manifest) if key.name in saved})
             store = cls(folder, manifest, {row["trial"]: row for row in table.to_pylist()})
-        store._parts = set(parts)
-        for row, _ in parts.values():
-            if store.rows.get(row["trial"], {}).get("started_at_s") != row["started_at_s"]:
+        for name, (row, _) in parts.items():
+            is_ours = row.pop(_SWEEP, manifest.sweep_id) == manifest.sweep_id
+            began, merged = row["started_at_s"], store.rows.get(row["trial"], {}).get("started_at_s") or -math.inf
+            (store._parts if is_ours and began >= merged else store._stale).add(name)
+            if is_ours and began > merged:
                 store.rows[row["trial"]] = row
         return store
 
@@ -90,7 +95,8 @@ class Store:
         """Stores a trial, in place of an earlier one of the same name. Returns the part's name."""
         name = f"parts/{row['trial']}.parquet"
         with self.folder.replace(name) as file:
-            pq.write_table(steps.replace_schema_metadata({"scalesweep.trial": json.dumps(row)}), file)
+            described = json.dumps(row | {_SWEEP: self.manifest.sweep_id})
+            pq.write_table(steps.replace_schema_metadata({"scalesweep.trial": described}), file)
         self.rows[row["trial"]] = row
         self._parts.add(name)
         return name
@@ -129,9 +135,9 @@ class Store:
             for table in _gather(self.steps()):
                 writer.write_table(table, row_group_size=len(table))
         self.write_trials()
-        for name in self._parts:
+        for name in self._parts | self._stale:
             self.folder.delete(name)
-        self._parts.clear()
+        self._parts, self._stale = set(), set()
 
 
 def read_part(folder: Folder, name: str) -> tuple[Row, pa.Table] | None:

@@ -45,6 +45,7 @@ class Recipe:
     sources: dict[str, str] = field(default_factory=dict)
     card: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    launch: dict[str, Any] = field(default_factory=dict)
     format: int = FORMAT_VERSION
 
     def save(self, folder: Folder) -> None:
@@ -60,7 +61,7 @@ class Recipe:
                 raise InputError(f"{folder} was written by a newer scalesweep. Upgrade to open it.")
             recipe = cls(**{key.name: saved[key.name] for key in fields(cls) if key.name in saved})
             recipe.settings, recipe.pinned = {**recipe.settings}, {**recipe.pinned}
-            recipe.sources, recipe.versions = {**recipe.sources}, {**recipe.versions}
+            recipe.sources, recipe.versions, recipe.launch = {**recipe.sources}, {**recipe.versions}, {**recipe.launch}
         except InputError:
             raise
         except (OSError, ValueError, TypeError, KeyError) as error:

@@ -45,6 +45,11 @@ def answer(summary: pd.DataFrame, manifest: Manifest, causes: dict[str, str] | N
             f"Other processes took the cores at {disturbed} of {len(points)} points, whose rates may be too low. "
             "The same command measures them again."
         )
+    for slow in points.dropna(subset="slow_host").head(1).itertuples():
+        found["Slow host"] = (
+            f"{slow.slow_host} reaches {digits.percent(slow.slow_host_ratio)} of the others' rate at the same points. "
+            f"Check it, or leave it out with --set avoid_hosts={slow.slow_host} and a new --out."
+        )
     first = points[(points["point"] == manifest.first_point) & ~points["flags"].str.contains(DISTURBED)]
     if len(first) and len(points) > 1 and not has(best, "superlinear"):
         found |= _gain(best, _plain(first.iloc[0]), points, searched)

@@ -11,7 +11,7 @@ from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, THREADS_SET, Columns, setting_names
 from scalesweep.analysis.record.store import Store
 from scalesweep.analysis.scale import series
-from scalesweep.analysis.stats import intervals
+from scalesweep.analysis.stats import hosts, intervals
 from scalesweep.vocabulary.errors import InputError
 
 _STATUS_ORDER = ["ok", "oom", "failed", "timeout", "skipped", "pruned"]
@@ -24,6 +24,8 @@ DERIVED: Columns = {
     "samples_per_s_sd": (float, "standard deviation over the repeats"),
     "overall_samples_per_s": (float, "with validation and checkpoints, where a trial showed how often they come"),
     "validation_share": (float, "of that time, or of an epoch; likewise `checkpoint_share`"),
+    "slow_host": (str, "one that ran some of the repeats, and is slower than its peers at the same points"),
+    "slow_host_ratio": (float, "its rate over theirs"),
     "looks": (int, "brief trials that `search: best` gave the point"),
     "search_samples_per_s": (float, "what `search: best` saw in its brief looks; rough"),
     "speedup": (float, "against the same settings on `baseline_gpus`, with `_low` and `_high`"),
@@ -94,6 +96,10 @@ def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> 
     points = points.join(measured[[name for name in FIGURES if name != "samples_per_s"]].mean())
     points[_PEAKS] = measured[_PEAKS].max()
     points["step_ms"] = 1000 / points["steps_per_s"]
+    host, ratio = hosts.slowest(ok[~ok["flags"].str.contains(DISTURBED)]) or (None, np.nan)
+    ran_there = points.index.isin(ok.loc[ok["host"] == host, "key"])
+    points["slow_host"] = pd.Series(host, points.index, "string").where(ran_there)
+    points["slow_host_ratio"] = np.where(ran_there, ratio, np.nan)
     points["flags"] = _flags(trials, points)
     environment = [name for name in ENVIRONMENT if name not in points]
     points = points.join(best.groupby("key")[environment].first()).join(measured[[*PROBES, "cause", "buckets"]].first())
@@ -119,6 +125,7 @@ def _flags(trials: pd.DataFrame, points: pd.DataFrame) -> pd.Series:
     ok = trials[trials["status"] == "ok"].groupby("key")
     raised = {
         "unsteady": _unsteady(ok.obj, points),
+        "slow_host": points["slow_host"].notna(),
         "single_repeat": points["repeats"] == 1,
         "some_repeats_failed": (trials["order"].between(1, 3).groupby(trials["key"]).any()) & (points["repeats"] > 0),
         "mixed_versions": (ok[["torch", "driver"]].nunique() > 1).any(axis=1),

@@ -39,11 +39,12 @@ def tune(
 def apply(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="The results of `tune`.")],
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="Such as: -- python train.py")],
+    address: Address = None,
 ) -> None:
     """Run the real training with the recipe that `tune` found."""
     from scalesweep.sweeps import applying
 
-    applying.apply(folder, command)
+    applying.apply(folder, command, address)
 
 
 def run(

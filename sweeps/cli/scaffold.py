@@ -1,7 +1,9 @@
 """`scalesweep init`: a study folder that runs at once, here or on a cluster."""
 
 import importlib.metadata
+import re
 import tempfile
+import uuid
 from pathlib import Path
 
 from wheel.wheelfile import WheelFile
@@ -18,10 +20,13 @@ def scaffold(folder: Path) -> list[tuple[Path, bool]]:
     """Each file, and whether it was written: one that exists is left alone."""
     here, version = _FOLDERS[sweeps.__name__], importlib.metadata.version("scalesweep")
     wheel = f"scalesweep-{version}-py3-none-any.whl"
+    cluster = (here / "template/cluster.yaml").read_text().replace("sweeps/submit.py", "submit.py")
+    # On the machines it gets a folder of its own, since colleagues may share the login.
+    name = re.sub(r"[^a-z0-9]+", "-", f"{folder.resolve().name.lower()} {uuid.uuid4().hex[:6]}").lstrip("-")
     files = {
         "sweep.yaml": (here / "template/sweep.yaml").read_bytes(),
         "workload.py": (_FOLDERS[trainables.__name__] / "workloads/small_cnn.py").read_bytes(),
-        "cluster.yaml": (here / "template/cluster.yaml").read_bytes().replace(b"sweeps/submit.py", b"submit.py"),
+        "cluster.yaml": cluster.replace("~/scalesweep/study", f"~/scalesweep/studies/{name}").encode(),
         "sweep.sbatch": (here / "template/sweep.sbatch").read_bytes(),
         "submit.py": (here / "submit.py").read_bytes(),
         "example.py": (_FOLDERS[analysis.__name__] / "example.py").read_bytes(),

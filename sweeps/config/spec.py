@@ -28,13 +28,14 @@ def _no_switch(value: Any) -> Any:
     return value
 
 
-def _words(known: Iterable[str]) -> BeforeValidator:
+def _listed(given: Any) -> list[str]:
     """One word or a list of them, with or without its brackets."""
+    return re.findall(r"[^\s,]+", ",".join(map(str, given if isinstance(given, list | tuple) else [given])))
 
+
+def _words(known: Iterable[str]) -> BeforeValidator:
     def read(given: Any) -> list[str]:
-        words = re.findall(
-            r"[^\s,]+", ",".join(map(str, given if isinstance(given, list | tuple) else [given])).lower()
-        )
+        words = [word.lower() for word in _listed(given)]
         if unknown := [word for word in words if word not in known]:
             raise ValueError(f"is not known. {suggest(unknown[0], known).rstrip('.')}")
         return words
@@ -76,6 +77,8 @@ class _File(_Typed, extra="forbid"):
     measure: _Measure = _Measure()
     diagnose: bool = True
     pack: bool = False
+    max_nodes: _Count | None = None
+    avoid_hosts: Annotated[list[str], BeforeValidator(_listed)] = []
     side_effects: bool = False
     in_place: bool = False
     price_per_gpu_hour: _Positive | None = None
@@ -98,6 +101,8 @@ class Sweep:
     measure: Measure
     diagnose: bool
     pack: bool
+    max_nodes: int | None
+    avoid_hosts: Sequence[str]
     side_effects: bool
     in_place: bool
     price_per_gpu_hour: float | None

@@ -85,6 +85,8 @@ class Tune:
         script = self._sweep.target
         recipe.command, recipe.sources = redact(script.text), target.digests(script.sources, script.folder)
         recipe.card, recipe.versions = first["card"], {name: first[name] for name in _VERSIONS if first.get(name)}
+        recipe.launch = {name: first.get(name) for name in ("gpus", "nodes", "accelerator", "modes")}
+        recipe.launch["avoid_hosts"] = list(self._sweep.avoid_hosts)
         recipe.samples_per_s = recipe.samples_per_s_before = first["samples_per_s"]
         self._ladder = Ladder(self._sweep, self._device, first)
         self._verifier = Verifier(first, self._folder, "order" in self._sweep.allow, self._run, self._name)

@@ -1,7 +1,6 @@
 """Ray Tune runs the dispatcher's trials, through its searcher, scheduler and callback interfaces."""
 
 import logging
-import os
 import tempfile
 import warnings
 from typing import Any
@@ -91,9 +90,7 @@ class _Collector(tune.Callback):
 def drive(dispatcher: Dispatcher, code: Code) -> None:
     for name in ("ray.tune", "ray.air", "ray.train"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    slots, threads = dispatcher.nodes.slots(), os.environ.get("OMP_NUM_THREADS")
-    if threads == "1" and not dispatcher.cluster.embedded:  # `ray up`, `ray submit` and Ray's jobs export that
-        threads = None
+    slots, threads = dispatcher.nodes.slots(), dispatcher.cluster.users_threads()
     while dispatcher.has_work():
         experiment = _Experiment(dispatcher)
         with (

@@ -100,22 +100,42 @@ def _knock(address: str) -> None:
         raise InputError(redact(f"--address {address}: nothing answers ({error}). Is Ray running there?")) from None
 
 
+def _names(node: Mapping[str, Any]) -> tuple[str, str]:
+    return node["NodeManagerHostname"], node["NodeManagerAddress"]
+
+
 class Cluster:
     def __init__(self, embedded: bool) -> None:
         import ray
 
         self.embedded = embedded
         self.live: dict[str, Shape] = {}  # by node id
-        self._addresses: dict[str, set[str]] = {}
+        self.lost: list[str] = []  # the names of nodes that have died since they were seen
+        self._addresses: dict[str, tuple[str, str]] = {}  # each node's name and address
+        self._avoided: set[str] = set()  # names and addresses
+        self._others: set[str] = set()  # the ids of their nodes
         self._cards: dict[str, str] = {}  # Ray gives cards of 40 and 80 GB one type
         session = ray.get_runtime_context().get_session_name()
         self._file, self._launched = ({}, 0.0) if embedded else autoscaler.cluster_file(session)
+
+    def avoid(self, hosts: Iterable[str], must_exist: bool = True) -> None:
+        import ray
+
+        known = {name for node in ray.nodes() for name in _names(node)}
+        known |= set(self._file.get("provider", {}).get("worker_ips", ()))
+        for host in (each for each in hosts if must_exist and each not in known):
+            raise InputError(f"avoid_hosts: the cluster has no host {host}. {suggest(host, sorted(known))}")
+        self._avoided = set(hosts)
 
     def shapes(self) -> Counter[Shape]:
         """Looks at the cluster again. Counts the nodes that an autoscaler may add."""
         import ray
 
-        nodes = [node for node in ray.nodes() if node["Alive"]]
+        alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        self.lost += ("{} ({})".format(*self._addresses[node]) for node in self.live if node not in alive)
+        self._others = {number for number, node in alive.items() if self._avoided.intersection(_names(node))}
+        self._avoided.update(name for number in self._others for name in _names(alive[number]))
+        nodes = [node for number, node in alive.items() if number not in self._others]
         self.live = {node["NodeID"]: Shape.of(node["Resources"]) for node in nodes}
         if not self.embedded:
             new = [node for node in nodes if node["NodeID"] not in self._addresses]
@@ -130,9 +150,15 @@ class Cluster:
             counts[shape] = max(counts[shape], most)
         return counts
 
+    def users_threads(self) -> str | None:
+        """OMP_NUM_THREADS, unless it is the 1 that `ray up`, `ray submit` and Ray's jobs export."""
+        threads = os.environ.get("OMP_NUM_THREADS")
+        return None if threads == "1" and not self.embedded else threads
+
     def absent(self) -> list[str]:
         """The machines in the cluster file that have not joined."""
-        return autoscaler.absent(self._file, {name for node in self.live for name in self._addresses.get(node, ())})
+        joined = {name for node in self.live for name in self._addresses.get(node, ())}
+        return autoscaler.absent(self._file, joined | self._avoided)
 
     def joining_seconds(self) -> float:
         """How much longer an absent machine may only be slow: `ray up` returns before the workers are installed."""
@@ -168,7 +194,7 @@ class Cluster:
 
         versions = self.ask(version, [node["NodeID"] for node in nodes])
         for node in nodes:
-            self._addresses[node["NodeID"]] = {node["NodeManagerAddress"], node["NodeManagerHostname"]}
+            self._addresses[node["NodeID"]] = _names(node)
             if (theirs := versions.get(node["NodeID"])) and theirs != version():
                 raise SweepError(
                     f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) has scalesweep version "
@@ -182,4 +208,5 @@ class Cluster:
             for node, other in self.live.items()
             if other != shape and other.gpus >= shape.gpus and other.cpus >= shape.cpus
         ]
-        return {"ray.io/node-id": f"!in({','.join(sorted(larger))})"} if larger else {}
+        barred = sorted({*larger, *self._others})
+        return {"ray.io/node-id": f"!in({','.join(barred)})"} if barred else {}

@@ -1,9 +1,12 @@
 """Hands a schedule's tasks to free nodes, and their outcomes to the record."""
 
+import re
+import shlex
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Protocol
 
 from scalesweep.analysis.diagnosis.flags import DISTURBED, FIT, SEARCH, VERIFY
@@ -79,7 +82,7 @@ class Dispatcher:
             for task in list(self._waiting):
                 if reason := self.nodes.why_not(task.point.settings):
                     self._waiting.remove(task)
-                    self._record(task, Outcome("failed", f"Nodes were lost during the sweep. {reason}"), None)
+                    self._record(task, Outcome("failed", f"{self._losses_told()} {reason}"), None)
                 elif placement := self.nodes.take(task.point.settings):
                     self._waiting.remove(task)
                     self._running += 1
@@ -114,6 +117,8 @@ class Dispatcher:
 
     def finish(self, started: Started, outcome: Outcome) -> None:
         self._release(started)
+        if outcome.failed_on and not self.cluster.embedded:
+            outcome = replace(outcome, error=_placed(outcome, self._sweep.target.folder))
         if outcome.status == "invalid":
             raise InputError(f"{self._sweep.source}: {outcome.error}")
         if outcome.status == "ok":
@@ -139,13 +144,22 @@ class Dispatcher:
     def lose(self, started: Started, cause: str) -> None:
         self._release(started)
         self._losses[started.task.name] += 1
-        self.nodes.update(self.cluster.shapes())
+        self._look()
         if self._losses[started.task.name] < _ATTEMPTS:
             self._progress.note(f"A trial was lost with its node or actor, and will run again: {cause}")
             self._waiting.append(started.task)
         else:
             error = f"The trial was lost {_ATTEMPTS} times with its node or actor: {cause}"
             self._record(started.task, Outcome("failed", error), started.placement)
+
+    def _look(self) -> None:
+        known = len(self.cluster.lost)
+        self.nodes.update(self.cluster.shapes())
+        for name in self.cluster.lost[known:]:
+            self._progress.note(f"{name} has left the cluster. Check it, and see `ray monitor cluster.yaml`.")
+
+    def _losses_told(self) -> str:
+        return f"Nodes were lost during the sweep{': ' * bool(self.cluster.lost)}{', '.join(self.cluster.lost)}."
 
     def _release(self, started: Started) -> None:
         self._running -= 1
@@ -165,7 +179,7 @@ class Dispatcher:
         if self.cluster.embedded or now - self._looked < _LOOK_SECONDS:
             return None
         self._looked = now
-        self.nodes.update(self.cluster.shapes())
+        self._look()
         if now - self._active > _PATIENCE_SECONDS:
             raise SweepError(
                 f"No node came free in {_PATIENCE_SECONDS // 60} minutes. See `ray status`, then run again."
@@ -181,6 +195,15 @@ class Dispatcher:
                 what = "the autoscaler to add a node" if absent else "a node to start or to come free"
                 self._progress.note(f"Waiting for {what}: {dict(started.placement.bundles[0])}")
         return None
+
+
+def _placed(outcome: Outcome, folder: Path) -> str:
+    """Its error, with the host, and the remedy for the commonest fault of a cluster."""
+    host, error = outcome.failed_on, f"On {outcome.failed_on}: {outcome.error}"
+    if not re.search("FileNotFoundError|ModuleNotFoundError|No such file|[Dd]ataset not found", error):
+        return error
+    copy = shlex.join(["rsync", "-a", "data/", f"{host}:{folder}/data/"])
+    return f"{error}\nWhat git ignores never reaches {host}. Install what is missing there, or copy it, as in: {copy}"
 
 
 def _measure(usual: Measure, role: str | None) -> Measure:

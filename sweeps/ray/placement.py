@@ -1,5 +1,6 @@
 """Which nodes can hold a point, and which of them are free. Ray would leave a trial that fits nowhere pending."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,10 +34,11 @@ class Placement:
 
 
 class Nodes:
-    def __init__(self, counts: Mapping[Shape, int], device: str, pack: bool) -> None:
-        """`counts` includes the nodes that an autoscaler may add."""
-        self.device, self._pack = device, pack
+    def __init__(self, counts: Mapping[Shape, int], device: str, pack: bool, most: int | None = None) -> None:
+        """`counts` includes the nodes that an autoscaler may add. At `most` so many are used at a time."""
+        self.device, self._pack, self._most = device, pack, most or math.inf
         self._busy: Counter[Shape] = Counter()
+        self._taken = 0  # nodes; one that is packed counts for each trial, since Ray may as well spread them
         self._cards: dict[str, str] = {}  # by accelerator
         self.update(counts)
         sizes: Counter[str] = Counter()
@@ -66,10 +68,12 @@ class Nodes:
 
     def slots(self) -> int:
         """The most trials that can run at once."""
-        return sum(count * (self._size(shape) if self._pack else 1) for shape, count in self._counts.items())
+        slots = sum(count * (self._size(shape) if self._pack else 1) for shape, count in self._counts.items())
+        return int(min(slots, self._most))
 
     def has_room(self) -> bool:
-        return any(self._busy[shape] < count * self._size(shape) for shape, count in self._counts.items())
+        is_free = any(self._busy[shape] < count * self._size(shape) for shape, count in self._counts.items())
+        return is_free and self._taken < self._most
 
     def _fitting(self, settings: Settings) -> tuple[int, list[Shape]] | None:
         """The number of nodes, and the shapes that can be among them."""
@@ -79,7 +83,7 @@ class Nodes:
         for crowding in (1,) if self.device == "cuda" else (1, _RANKS_PER_CORE):
             for nodes in [settings["nodes"]] if settings["nodes"] else range(1, most + 1):
                 able = [shape for shape in shapes if crowding * self._size(shape) * nodes >= gpus]
-                if gpus % nodes == 0 and sum(self._counts[shape] for shape in able) >= nodes:
+                if gpus % nodes == 0 and nodes <= min(self._most, sum(self._counts[shape] for shape in able)):
                     return nodes, able
         return None
 
@@ -102,7 +106,8 @@ class Nodes:
         if settings["gpus"] > sum(count * self._size(shape) for shape, count in held.items()):
             where = ""
         need = "CPU ranks" if self.device == "cpu" else "GPUs"
-        return f"It needs {settings['gpus']} {need}{where}; the cluster has {have or 'none'}."
+        cap = f", and max_nodes is {self._most}" if self._most < sum(held.values()) else ""
+        return f"It needs {settings['gpus']} {need}{where}; the cluster has {have or 'none'}{cap}."
 
     def take(self, settings: Settings) -> Placement | None:
         """Reserves nodes for a point, or returns None if those that can hold it are busy."""
@@ -111,8 +116,9 @@ class Nodes:
         for shape in able:
             free = (self._counts[shape] * self._size(shape) - self._busy[shape]) // self._share(shape, ranks)
             chosen += [shape] * min(free, self._counts[shape], nodes - len(chosen))
-        if len(chosen) < nodes:
+        if len(chosen) < nodes or self._taken + nodes > self._most:
             return None
+        self._taken += nodes
         for shape in chosen:
             self._busy[shape] += self._share(shape, ranks)
         return Placement(tuple(chosen), tuple(self._bundle(shape, self._share(shape, ranks)) for shape in chosen))
@@ -124,6 +130,7 @@ class Nodes:
         return {name: amount for name, amount in bundle.items() if amount}
 
     def release(self, placement: Placement) -> None:
+        self._taken -= len(placement.shapes)
         for shape, bundle in zip(placement.shapes, placement.bundles, strict=True):
             self._busy[shape] -= int(bundle["GPU" if self.device == "cuda" else "CPU"])
 

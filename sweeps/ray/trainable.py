@@ -10,9 +10,9 @@ import ray
 from ray import tune
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from scalesweep.sweeps.ray import seats
 from scalesweep.sweeps.ray.shipping import Code
 from scalesweep.trainables.job import Invalid, Job, NodeResult, Seat
-from scalesweep.trainables.process import cards, host
 from scalesweep.trainables.process.node import Node
 from scalesweep.trainables.process.trial import Outcome, run_trial
 
@@ -35,13 +35,7 @@ class Member(Node):
         self._folder = code.place(self._scratch)
 
     def seat(self, count: int) -> Seat:
-        address = ray.util.get_node_ip_address()
-        return Seat(
-            cards=cards.choose(list(map(str, ray.get_gpu_ids())), count),
-            address=address,
-            master=address,
-            port=host.free_port(),
-        )
+        return seats.take(count)
 
     def start(self, job: Job, seat: Seat) -> None:
         super().start(replace(job, folder=str(self._folder)), seat)
@@ -121,15 +115,8 @@ class Trial(tune.Trainable):
                 member.wait_until_ready()
         except Invalid as error:
             return {"done": True, "outcome": Outcome(error.status, str(getattr(error, "cause", error)))}
-        seats = [member.seat(job.settings["gpus"] // len(self._members)) for member in self._members]
-        count, first = len(seats), seats[0]
-        if count == 1:
-            seats = [first := replace(first, address="127.0.0.1", master="127.0.0.1")]
-        seats = [
-            replace(seat, node=index, nodes=count, master=first.master, port=first.port)
-            for index, seat in enumerate(seats)
-        ]
-        return {"done": True, "outcome": run_trial(job, self._members, seats)}
+        taken = [member.seat(job.settings["gpus"] // len(self._members)) for member in self._members]
+        return {"done": True, "outcome": run_trial(job, self._members, seats.joined(taken))}
 
     def cleanup(self) -> None:
         for member in self._members:

@@ -3,6 +3,7 @@
 #
 #   sbatch sweep.sbatch                              runs sweep.yaml
 #   sbatch sweep.sbatch tune -- python train.py      or `run` or `links`, with any of their options
+#   sbatch sweep.sbatch apply results/train --address auto -- python train.py
 #
 # Edit the lines below, or give sbatch the same options.
 #SBATCH --job-name=scalesweep

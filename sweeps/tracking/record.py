@@ -196,6 +196,7 @@ class Record:
             "trial": task.name,
             "repeat": task.repeat,
             "purpose": task.purpose,
+            "modes": ",".join(outcome.modes) or None,
             "scaling": point.scaling,
             "status": status,
             "error": error and redact(error)[:4000],

@@ -117,3 +117,8 @@ def test_workers_that_fill_the_cores_are_charged_together(cores, share):
 def test_the_bound_of_restarts_covers_all_the_waiting(wait_ms, gain):
     (found,) = examined([], workers=2, wait_ms=wait_ms, restart_ms=50.0)["findings"]
     assert (found["kind"], found["share"], found["gain"]) == ("restarts", 0.5, gain)
+
+
+def test_what_data_parallel_adds_to_one_cards_step_is_its_cost():
+    (found,) = examined([], strategy="dp", replay_device_ms=100.0, replay_alone_ms=60.0)["findings"]
+    assert (found["kind"], found["share"], found["gain"]) == ("data_parallel", 0.4, pytest.approx(100 / 60))

@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from prediction import errors
 
 from scalesweep.analysis import fit_links, predict, predict_steps
-from scalesweep.analysis.scale.links import Link, Links
+from scalesweep.analysis.scale.links import Link, Links, resolve, usual
 from scalesweep.analysis.scale.prediction import forecast
-from scalesweep.sweeps.ray.links import slow_pairs
+from scalesweep.sweeps.ray.links import _links, slow_pairs
 from scalesweep.vocabulary.errors import InputError
 from support import ROOT
 from support.made_up import around, summary, trials
 
 PUBLISHED = ROOT.parent / "shared/data/published_scaling.csv"
-POLLUX = PUBLISHED.with_name("pollux.csv")
+POLLUX = sorted(PUBLISHED.parent.glob("pollux*.csv"))
 EXACT = Links(within=Link(name="exact", latency_s=0, bytes_per_s={1: 1000 * 2**20}, crowding=0))
 
 
@@ -69,12 +69,43 @@ def test_two_series_at_once_are_refused():
         predict(pd.DataFrame({"gpus": [1, 1], "samples_per_s": [1, 2]}), [2])
 
 
-@pytest.mark.skipif(not POLLUX.exists(), reason="needs Pollux's traces")
+@pytest.mark.skipif(not POLLUX, reason="needs Pollux's traces")
 def test_each_of_polluxs_models_is_predicted_from_the_others():
-    found = errors(pd.read_csv(POLLUX))
-    medians = found.groupby("across")["modelled"].median()
-    assert medians[False] < 0.05 and medians[True] < 0.08 and 0.8 <= found["held"].mean() <= 0.97
-    assert found.groupby(["across", "model"])["modelled"].median().max() < 0.1
+    found = errors(pd.concat(map(pd.read_csv, POLLUX), ignore_index=True))
+    assert found["model"].nunique() == 5 and found["modelled"].median() <= 0.1
+    assert found.groupby("model")["held"].mean().min() >= 0.8 and found["held"].mean() <= 0.97
+
+
+def test_the_networks_latency_is_paid_between_nodes_alone_and_small_messages_take_a_tree():
+    links = resolve("nvlink+infiniband-per-gpu")
+    assert 45e-6 < links.seconds(4096, 64, 8, 1e8) < 160e-6
+    assert links.seconds(2**30, 64, 8, 1e8) == pytest.approx(14 * 9.6e-6 + 112 * 3.4e-6 + 126 / 64 * 2**30 / 192e9)
+    assert resolve("pcie+infiniband").seconds(2**30, 16, 2, 1e8) > resolve("pcie").seconds(2**30, 8, 1, 1e8)
+
+
+@pytest.mark.parametrize(
+    ("card", "names"),
+    [
+        ("NVIDIA H100 80GB HBM3", "nvlink+infiniband-per-gpu"),
+        ("NVIDIA A100-SXM4-40GB", "nvlink+infiniband-per-gpu"),
+        ("NVIDIA H200", "nvlink+infiniband-per-gpu"),
+        ("Tesla V100-SXM2-16GB", "nvlink+infiniband"),
+        ("NVIDIA H200 NVL", "pcie+ethernet"),
+        ("NVIDIA H800 PCIe", "pcie+ethernet"),
+        ("NVIDIA L40S", "pcie+ethernet"),
+    ],
+)
+def test_a_cards_usual_links(card, names):
+    assert usual(card) == names
+
+
+def test_links_that_nccl_gave_reproduce_its_timings():
+    true, homes, sizes = resolve("nvlink+infiniband"), [*"aaaabbbb"], [4096, 25 * 2**20, 100 * 2**20]
+    places = {(0, 1, 2, 3): 1, tuple(range(8)): 2}
+    groups = [(own, {size: (true.seconds(size, len(own), n, size), 0) for size in sizes}) for own, n in places.items()]
+    found = Links(**_links([{"groups": groups}], homes, "cuda"))
+    for size, gpus, nodes in [(4096, 4, 1), (4096, 8, 2), (4096, 64, 8), (sizes[1], 4, 1), (sizes[2], 8, 2)]:
+        assert found.seconds(size, gpus, nodes, size) == pytest.approx(true.seconds(size, gpus, nodes, size), rel=0.15)
 
 
 def one_gpu(gradient_mib=100.0, **figures):

@@ -48,6 +48,17 @@ def loop(before="", after="", options="", forward=""):
 
 
 READ = "extra.append(net.last.weight.grad.norm())"
+ALL = NO_SYNC | STATIC | VIEWS | {"bucket_mib": 1}
+LIVE = loop(
+    f"""
+from scalesweep.trainables import levers
+if training and count == 21: (switch := levers.installed(training, {ALL})).__enter__()
+if training and count == 61: switch.__exit__(None, None, None)
+net.uses_spare = count % 16 < 8
+if count == 96: extra.append(torch.tensor([model.find_unused_parameters, model.gradient_as_bucket_view]))
+""",
+    options=SEARCH,
+)
 # Each with its levers, and the least share of the steps in which they all act.
 CASES = {
     "accumulation": (loop(), NO_SYNC, 0.9),
@@ -111,6 +122,7 @@ CASES = {
         0.9,
     ),
     "fp16": (loop("net.gain = 1 + late * rank"), {"precision": "fp16"}, 0),
+    "levers that go in and come out": (LIVE, {}, 0.3),
     "compression": (loop(), {"compress_gradients": True} | NO_SYNC, 0.9),
 }
 

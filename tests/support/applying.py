@@ -54,7 +54,7 @@ def applied(settings, device="cpu"):
 
 
 def run(code, settings=None, device="cpu"):
-    """`code` is text, or the path of a script. It finds its device in `device`."""
+    """`code` is text, or the path of a script. It finds its `device`, and under levers their `training`."""
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -63,5 +63,7 @@ def run(code, settings=None, device="cpu"):
             (path := Path(folder, "script.py")).write_text(PRELUDE + textwrap.dedent(code))
         training = stack.enter_context(applied(settings, device)) if settings is not None else None
         printed = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        variables = runpy.run_path(str(path if isinstance(code, str) else code), {"device": device}, "trained")
+        variables = runpy.run_path(
+            str(path if isinstance(code, str) else code), {"device": device, "training": training}, "trained"
+        )
     return Ran(variables, printed.getvalue(), training)

@@ -14,6 +14,9 @@ torch.set_num_threads(1)
 dist.init_process_group("nccl" if device == "cuda" else "gloo", f"file://{meeting}", timedelta(seconds=120), 2, rank)
 for name, (code, settings) in json.load(sys.stdin).items():
     plain, levered = run(code, None, device), run(code, settings, device)
-    shares, reasons = {axis: levered.share(axis) for axis in settings}, levered.training.tally.reasons
+    shares, reasons = (
+        {axis: levered.share(axis) for axis in (*settings, *levered.training.tally.steps)},
+        levered.training.tally.reasons,
+    )
     found = {"plain": plain.result, "levered": levered.result, "shares": shares, "why": str(reasons)}
     print(json.dumps([name, found]), flush=True)

@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,20 @@ from scalesweep.sweeps.config import spec
 from scalesweep.sweeps.ray import shipping
 from scalesweep.sweeps.tracking.record import Record
 from scalesweep.trainables.process.host import free_port, threads
-from support import BRIEF, HERE, KNOWN, ROOT, SCALESWEEP, alive, heed_ctrl_c, notes, scalesweep, until, write_sweep
+from support import (
+    BRIEF,
+    HERE,
+    KNOWN,
+    ROOT,
+    SCALESWEEP,
+    alive,
+    heed_ctrl_c,
+    notes,
+    scalesweep,
+    until,
+    write_script,
+    write_sweep,
+)
 from support.services import mlflow_server, runs, serving
 
 SMALL = {"num_cpus": 1, "object_store_memory": 2**27}
@@ -149,7 +163,8 @@ def test_a_lost_nodes_trial_runs_again_elsewhere(run, cluster, tmp_path):
         cluster.remove_node(doomed, allow_graceful=False)
         until(lambda: not alive(rank))
         (tmp_path / "gate").unlink()
-        assert "will run again" in driver.communicate()[0] and driver.returncode == 0
+        output = driver.communicate()[0]
+    assert "will run again" in output and f"{socket.gethostname()} (" in output and driver.returncode == 0
     assert list(trials(tmp_path)["status"]) == ["ok"] and len(list(tmp_path.glob("began-*"))) == 2
 
 
@@ -198,6 +213,52 @@ def test_results_go_to_s3_and_resume_from_there(run, tmp_path, monkeypatch):
         assert not [each for each in s3.list_objects(Bucket="sweeps")["Contents"] if ".upload" in each["Key"]]
         s3.put_object(Bucket="sweeps", Key="mine/parts/interrupted-0.parquet", Body=b"")
         assert list(load(out)["status"]) == ["ok", "ok"] and len(runs(tmp_path)[2]) == 2
+
+
+TRAINING = """
+dist.init_process_group("gloo")
+optimizer = sgd(model := nn.parallel.DistributedDataParallel(nn.Linear(4, 1)))
+for step, batch in enumerate(torch.rand(2, 40, 4, 4)[dist.get_rank()]):
+    model(batch).square().sum().backward()
+    if step % 2:
+        optimizer.step()
+        optimizer.zero_grad()
+    if step == 9 and dist.get_rank() and "fail" in sys.argv:
+        os._exit(5)
+Path(f"weights-{dist.get_rank()}").write_text(f"{model.module.weight.sum():.4f}")
+say(**{name: os.getenv(name) for name in ("GROUP_RANK", "WORLD_SIZE", "PINNED")})
+"""
+
+
+def test_apply_trains_on_the_nodes_that_the_recipe_was_tuned_for(cluster, tmp_path):
+    write_script(tmp_path, TRAINING)
+    plain = [sys.executable, "-m", "torch.distributed.run", "--master-port", str(free_port()), "--nproc-per-node", "2"]
+    subprocess.run([*plain, "train.py"], cwd=tmp_path, check=True)
+    own = (tmp_path / "weights-0").read_text()
+    (tmp_path / "weights-0").unlink()
+    recipe = {"format": 1, "device": "cpu", "point": "", "settings": {"no_sync": True}, "pinned": {"env_PINNED": "1"}}
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe | {"launch": {"gpus": 2, "nodes": 2}}))
+
+    def apply(*words):
+        return scalesweep("apply", ".", "--address", cluster.address, "--", *words, cwd=tmp_path)
+
+    done = apply("torchrun", "train.py")
+    assert done.returncode == 0 and "no_sync=true acted in 38" in done.stderr, done.stdout + done.stderr
+    assert all(f'"GROUP_RANK": "{node}", "WORLD_SIZE": "2", "PINNED": "1"' in done.stdout for node in (0, 1))
+    assert (tmp_path / "weights-0").read_text() == own
+    assert apply("python", "train.py", "fail").returncode in (1, 5)  # its peer may be seen to fail first
+    assert "was tuned for 2" in apply("torchrun", "--nproc-per-node", "4", "train.py").stderr
+
+
+def test_a_sweep_keeps_off_a_host_and_a_missing_file_is_placed_on_its_own(run, tmp_path):
+    write_script(tmp_path, "open('data/train.bin')")
+    write_sweep(tmp_path, workload=None, command="python train.py")
+    host = socket.gethostname()
+    assert "has no host elsewhere" in run("--set", "avoid_hosts=elsewhere", expect=2).stderr
+    assert "the cluster has none" in run("--set", f"avoid_hosts={host}", expect=1).stdout
+    run(expect=1)
+    error = trials(tmp_path)["error"][0]
+    assert error.startswith(f"On {host}: Rank 0") and f"rsync -a data/ {host}:{tmp_path}/data/" in error
 
 
 def test_ray_job_submit_runs_a_script_across_nodes(cluster, tmp_path, empty_store):

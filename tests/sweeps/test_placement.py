@@ -77,3 +77,12 @@ def test_cards_that_ray_gives_one_type_are_never_mixed():
     settings = {"gpus": 2, "accelerator": "A100", "nodes": None, "strategy": "ddp"}
     assert [nodes.take(settings).shapes for _ in range(2)] == [(small,)] * 2 and nodes.take(settings) is None
     assert nodes.unused == {large.card} and nodes.why_not(settings | {"gpus": 6})
+
+
+def test_a_capped_sweep_leaves_the_other_nodes_free():
+    nodes = Nodes({A100: 3}, "cuda", False, 2)
+    taken = nodes.take(point()), nodes.take(point())
+    assert all(taken) and nodes.take(point()) is None and not nodes.has_room() and nodes.slots() == 2
+    nodes.release(taken[0])
+    assert nodes.take(point(gpus=8)) is None and nodes.take(point(gpus=4))
+    assert "max_nodes is 2" in nodes.why_not(point(gpus=12))

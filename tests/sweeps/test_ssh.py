@@ -4,13 +4,17 @@ It leaves out the download of the dependencies, GPUs, and a real network.
 """
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
 
 import pandas as pd
+import psutil
 import pytest
 
+from scalesweep.analysis import load
+from scalesweep.sweeps.config.freedom import LEVERS
 from support import ROOT, until, write_sweep
 from support.machines import ADDRESSES, network
 
@@ -88,3 +92,92 @@ def test_a_checkout_runs_across_a_head_and_a_worker_and_again_after_an_edit(mach
         runs = json.loads(laptop.run(f"python -c {shlex.quote(LIST_RUNS)}").stdout)
         forwarding.communicate(b"exit\n")
     assert set(trials["mlflow_run_id"]) < runs.keys() and list(runs.values()) == ["FINISHED"] * 4
+
+
+SCRIPT = """
+import os, socket, time, torch, torch.distributed as dist
+from data.pieces import WIDTH
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(WIDTH, 1024))
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+torch.manual_seed(dist.get_rank())
+for step in range(int(os.getenv("STEPS", 10**9))):
+    model(torch.rand(4, WIDTH)).mean().backward()
+    if step % 8 == 7:
+        optimizer.step()
+        optimizer.zero_grad()
+print(f"rank {dist.get_rank()} on {socket.gethostname()} ends at {model.module.weight.sum():.2f}")
+if not dist.get_rank():
+    torch.save(model.module.state_dict(), "last.pt")
+"""
+FLAKY = """
+import os, time
+def gated(tag):
+    if tag == 0 and os.path.exists(os.path.expanduser("~/broken")):
+        raise RuntimeError("the disk was full")
+    while tag == 1 and os.path.exists(os.path.expanduser("~/gate")):
+        time.sleep(0.1)
+    return build()
+"""
+
+
+@pytest.fixture
+def laptop(machines, tmp_path):
+    """With a study of its own on a running head and worker."""
+    laptop = machines["laptop"]
+    laptop.run("scalesweep init")
+    prepare(laptop.study, tmp_path / "key", ADDRESSES["worker"])
+    laptop.run("ray up -y cluster.yaml")
+    return laptop
+
+
+def test_a_sweep_outlives_the_laptop_and_a_second_download_replaces_the_first(laptop, machines, tmp_path):
+    head, submit = machines["head"], "ray submit cluster.yaml submit.py --"
+    download, results = "ray rsync-down cluster.yaml '~/scalesweep/results/' results/", laptop.study / "results/mine"
+    (laptop.study / "train.py").write_text(WORKLOAD + FLAKY)
+    write_sweep(laptop.study, workload="train.py:gated", params={"tag": [0, 1]})
+    head.run("touch ~/broken ~/gate")
+    laptop.run("ray rsync-up cluster.yaml")
+    sweep = f"{submit} run mine.yaml --device cpu --out mine --set avoid_hosts={ADDRESSES['worker']} --set max_nodes=1"
+    with subprocess.Popen(laptop.command(sweep), stdin=subprocess.DEVNULL) as submitted:
+        until(lambda: list(head.disk.glob("scalesweep/results/mine/logs/*")), 300)
+        # The laptop closes, and when it opens again it has lost Ray's temporary folder.
+        for process in psutil.Process(submitted.pid).children(recursive=True):
+            process.kill()
+        for process in laptop.init.children(recursive=True):  # ssh's shared connection
+            if process.name() == "ssh":
+                process.kill()
+        laptop.run("rm -r /tmp/ray/*")
+    assert laptop.run(download, check=False).returncode
+    laptop.run(f"scp -o StrictHostKeyChecking=no -i {tmp_path}/key head:/tmp/ray/cluster-scalesweep.state /tmp/ray/")
+    laptop.run(download)
+    assert list(results.glob("parts/*"))
+
+    head.run("rm ~/gate")
+    assert "Fastest" in laptop.run(f"{submit} watch", check=False).stdout
+    head.run("rm ~/broken")
+    laptop.run(sweep)
+    laptop.run(download)
+    assert load(results)[["status", "host"]].values.tolist() == [["ok", "head"]] * 2
+    assert "Fastest" in laptop.run(f"{submit} report results/mine").stdout
+
+    (laptop.study / "train.py").write_text(WORKLOAD + FLAKY + "EDITED = True")
+    laptop.run("ray rsync-up cluster.yaml")
+    assert "code or command has changed" in laptop.run(sweep, check=False).stdout
+
+
+def test_what_was_tuned_on_two_machines_is_applied_on_them(laptop, machines):
+    submit = "ray submit cluster.yaml submit.py --"
+    (laptop.study / "data").mkdir()
+    (laptop.study / "data/pieces.py").write_text("WIDTH = 2048")
+    (laptop.study / "train.py").write_text(SCRIPT)
+    others = sorted(set(LEVERS) - {"no_sync"})
+    write_sweep(laptop.study, workload=None, command="python train.py", grid={"gpus": 2, "nodes": 2}, forbid=others)
+    laptop.run("ray rsync-up cluster.yaml")
+    assert "no_sync=true" in laptop.run(f"{submit} tune mine.yaml --device cpu --budget 9m").stdout
+    applied = laptop.run(f"{submit} apply results/mine -- env STEPS=80 python train.py").stdout
+    ends = dict(re.findall(r"(rank \d on \w+) ends at (\S+)", applied))
+    assert ends.keys() == {"rank 0 on head", "rank 1 on worker"} and len(set(ends.values())) == 1
+    assert "no_sync=true acted in 18" in applied and list(machines["head"].disk.glob("scalesweep/studies/*/last.pt"))

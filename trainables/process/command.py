@@ -64,7 +64,7 @@ def execute(brief: Brief) -> NoReturn:
         os.environ.pop("PYTHONUNBUFFERED", None)  # a progress bar would make a system call of each character
     if not brief.job.side_effects:
         trackers.redirect(os.environ, brief.mailbox)
-    brief.export()
+    os.environ.update(brief.exported())
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
         signal.signal(ignored, signal.SIG_DFL)
     program, *arguments = brief.job.command

@@ -2,12 +2,15 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import signal
 import sys
 import time
+from pathlib import Path
+from typing import Any
 
-from scalesweep.trainables.job import Brief, Invalid
+from scalesweep.trainables.job import ACCOUNT, Brief, Invalid
 from scalesweep.trainables.process import command
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
@@ -18,9 +21,15 @@ def prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
+def accounts_in(mailbox: str) -> list[dict[str, Any]]:
+    """What each process that has trained says of its levers."""
+    return [json.loads(path.read_text()) for path in sorted(Path(mailbox).glob(f"*{ACCOUNT}"))]
+
+
 class Foreground:
     def __init__(self, brief: Brief) -> None:
         self._status: int | None = None
+        self._mailbox = brief.mailbox
         self._pid = os.fork()
         if not self._pid:
             try:
@@ -37,6 +46,9 @@ class Foreground:
         """The terminal sends its Ctrl-C to the child itself, and a second one would cut its clean-up short."""
         if self._status is None and not (number in (signal.SIGINT, signal.SIGQUIT) and _has_terminal()):
             os.kill(self._pid, number)
+
+    def accounts(self) -> list[dict[str, Any]]:
+        return accounts_in(self._mailbox)
 
     def wait(self, seconds: float) -> int | None:
         """Its exit status, which is negative after a signal; or None if it is still running."""

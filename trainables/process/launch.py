@@ -11,9 +11,9 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
-from scalesweep.trainables.job import SPAWNS, TERMINAL, WRAPPED, Brief, Seat
+from scalesweep.trainables.job import TERMINAL, Brief
 from scalesweep.trainables.live import reporting
-from scalesweep.trainables.process import command, host, rank
+from scalesweep.trainables.process import command, rank, variables
 from scalesweep.trainables.process.foreground import PR_SET_PDEATHSIG, prctl
 from scalesweep.trainables.process.output import Output
 from scalesweep.trainables.process.shield import Shield
@@ -22,7 +22,7 @@ from scalesweep.trainables.process.shield import Shield
 def launch(first: Brief, shield: Shield | None) -> tuple[dict[int, int], dict[int, Output]]:
     """Returns the rank of each process id, and the output of each rank."""
     job, seat = first.job, first.seat
-    local_ranks = 1 if job.starts_alone else job.settings["gpus"] // seat.nodes
+    local_ranks = job.local_ranks(seat.nodes)
     started, outputs = {}, {}
     for local_rank in range(local_ranks):
         brief = replace(first, rank=seat.node * local_ranks + local_rank)
@@ -34,12 +34,12 @@ def launch(first: Brief, shield: Shield | None) -> tuple[dict[int, int], dict[in
             if shield:
                 shield.enter()
             _settle(brief.mailbox, outputs[brief.rank])
-            _set_variables(brief, local_rank, local_ranks)
+            variables.set_for_rank(brief, local_rank)
             os.chdir(job.folder)
             if job.command:
                 command.execute(brief)
             if job.variables:  # torch has read many of them already
-                brief.export()
+                os.environ.update(brief.exported())
                 os.execv(sys.executable, [sys.executable, "-P", "-m", rank.__name__])
             rank.main(brief)
         except BaseException as error:
@@ -67,44 +67,3 @@ def _settle(mailbox: str, output: Output) -> None:
         multiprocessing.util.get_temp_dir()
         tempfile.tempdir = usual
     multiprocessing.set_start_method("fork", force=True)
-
-
-def _set_variables(brief: Brief, local_rank: int, local_ranks: int) -> None:
-    job, seat = brief.job, brief.seat
-    sharing = job.settings["gpus"] // seat.nodes if SPAWNS in job.modes else local_ranks
-    os.environ.setdefault("OMP_NUM_THREADS", str(host.threads(sharing)))
-    if threads := job.asked("threads"):
-        os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
-    if interface := host.interface(seat.address):
-        # Left alone, gloo advertises whatever the host name resolves to, which is often a loopback address.
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, interface)
-    cards = seat.cards[local_rank : local_rank + 1] if WRAPPED in job.modes else seat.cards  # so "cuda" is its own
-    os.environ.update(CUDA_VISIBLE_DEVICES=",".join(dict.fromkeys(cards)), SCALESWEEP_LOCAL_RANKS=str(local_ranks))
-    if len(set(seat.cards)) < len(seat.cards):  # NCCL lets ranks share a card only if they seem to be on other hosts
-        os.environ.update(NCCL_HOSTID=f"rank-{brief.rank}", NCCL_IB_DISABLE="1")
-    if job.gets_rank_variables:
-        os.environ.update(_torchrun_variables(seat, local_rank, local_ranks))
-    for name, value in job.variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
-
-def _torchrun_variables(seat: Seat, local_rank: int, local_ranks: int) -> dict[str, str]:
-    number, ranks = seat.node * local_ranks + local_rank, seat.nodes * local_ranks
-    variables = {
-        "RANK": number,
-        "WORLD_SIZE": ranks,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": local_ranks,
-        "GROUP_RANK": seat.node,
-        "GROUP_WORLD_SIZE": seat.nodes,
-        "ROLE_RANK": number,
-        "ROLE_WORLD_SIZE": ranks,
-        "MASTER_ADDR": seat.master,
-        "MASTER_PORT": seat.port,
-        "TORCHELASTIC_RUN_ID": "scalesweep",
-    }
-    return {name: str(value) for name, value in variables.items()}

@@ -1,32 +1,17 @@
 """The handle on a node's warm parent. It imports no torch."""
 
-import importlib.util
 import os
 import subprocess
 import sys
 import tempfile
 from multiprocessing import Pipe
-from pathlib import Path
 
 from scalesweep.trainables.job import Invalid, Job, NodeResult, Seat
-
-
-def _lacks_bytecode() -> bool:
-    """As in many container images. Each start of a script would then spend ten seconds compiling torch's source."""
-    spec = importlib.util.find_spec("torch")
-    return bool(spec and spec.origin and not Path(importlib.util.cache_from_source(spec.origin)).exists())
+from scalesweep.trainables.process import variables
 
 
 class Node:
     def __init__(self, threads: str | None = None) -> None:
-        """`threads` is the user's own OMP_NUM_THREADS. This process's may have been set by Ray."""
-        variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-        variables |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "PYTHONUNBUFFERED": "1"}  # cards in NVML's order
-        variables |= {"OMP_NUM_THREADS": threads} if threads else {}
-        if _lacks_bytecode():
-            cache = Path(variables.get("XDG_CACHE_HOME") or Path.home() / ".cache", "scalesweep", "bytecode")
-            variables.setdefault("PYTHONPYCACHEPREFIX", str(cache))
-            variables.pop("PYTHONDONTWRITEBYTECODE", None)
         self._connection, theirs = Pipe()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the node)
         self._ready = False
@@ -38,7 +23,7 @@ class Node:
                 stdin=subprocess.DEVNULL,
                 stdout=self._errors,
                 stderr=self._errors,
-                env=variables,
+                env=variables.of_node(threads),
             )
 
     def wait_until_ready(self) -> None:

@@ -43,6 +43,7 @@ class Outcome:
     inputs: Inputs = field(default_factory=Inputs)
     losses: list[float] = field(default_factory=list)  # a verifying trial's, by step: the mean of its ranks'
     profiles: dict[int, dict[str, Any]] = field(default_factory=dict)  # by rank
+    failed_on: str | None = None  # the host of the rank that failed first
 
 
 def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
@@ -88,9 +89,9 @@ def _combine(job: Job, results: list[NodeResult]) -> Outcome:
     if used != gpus:
         if faults := [report for report in reports if report.status != "ok"]:
             cause = min(faults, key=lambda report: (report.status == "failed", report.status == "timeout", report.time))
-            return Outcome(
-                cause.status, cause.error, cause.figures | _known(figures), log=log, too_large=cause.too_large
-            )
+            host = next(result.figures["host"] for result in results if cause in result.reports)
+            outcome = Outcome(cause.status, cause.error, cause.figures | _known(figures), log=log)
+            return replace(outcome, too_large=cause.too_large, failed_on=host if cause.status == "failed" else None)
         error = f"The script trained on {used} of {gpus} GPUs. Pass it the count with a {{gpus}} placeholder."
         return Outcome("skipped", error, figures, log=log)
 

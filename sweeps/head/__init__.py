@@ -1,0 +1,1 @@
+"""What `ray submit` runs on the cluster's head, in the study's folder."""

@@ -1,0 +1,50 @@
+"""A batch without indices is counted by its samples, or not at all."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scalesweep.trainables.live.sizes import UNKNOWN, of_batch
+
+
+def ids(*shape):
+    return torch.zeros(shape, dtype=torch.long)
+
+
+@pytest.mark.parametrize(
+    ("batch", "asked", "samples"),
+    [
+        ([torch.zeros(8, 3), ids(8)], None, 8),
+        ([ids(8, 20)] * 4, None, 8),
+        ([ids(8, 20)] * 6, 8, 8),
+        ({"input_ids": ids(5, 20), "labels": ids(5)}, 8, 5),
+        ([ids(20, 8), ids(30, 8)], 8, 8),
+        ([ids(20, 8), ids(30, 8)], None, UNKNOWN),
+        ([ids(512)] * 8, 8, 8),
+        ([ids(512)] * 6, 8, 6),
+        ([ids(512)] * 8, None, UNKNOWN),
+        ([ids(3), ids(5), ids(4)], 8, 3),
+        (([torch.zeros(3, 9, 9)] * 2, [{"boxes": ids(1, 4)}, {"boxes": ids(7, 4)}]), 2, 2),
+        ([{"image": torch.zeros(3, 9, 9)}] * 6, None, 6),
+        (["one", "two", "three"], None, 3),
+        ((torch.zeros(70, 4), ids(2, 300), ids(8)), None, UNKNOWN),
+    ],
+)
+def test_the_samples_in(batch, asked, samples):
+    assert of_batch(batch, asked) == samples
+
+
+@given(st.lists(st.integers(1, 40), min_size=3, max_size=12), st.booleans())
+def test_sequences_of_unlike_lengths_are_never_counted_by_those(lengths, is_batched):
+    batch = [ids(length) for length in [41, *lengths]]
+    assert of_batch(batch, 16 if is_batched else None) == of_batch({"tokens": batch}, None) == len(batch)
+
+
+def test_a_size_that_cannot_be_known_is_asked_for(script):
+    code = """
+        batches = DataLoader([[torch.ones(5, 4)] * 8] * 4000, None)
+        train(batches=map(torch.cat, batches))
+        """
+    assert "grid.batch_per_gpu" in script(code).error
+    assert script(code, batch_per_gpu=8).figures["global_batch"] == 8

@@ -1,0 +1,74 @@
+"""The environment of a rank. A trial and the real training on a cluster get the same."""
+
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+from scalesweep.trainables.job import SPAWNS, WRAPPED, Brief, Seat
+from scalesweep.trainables.process import host
+
+# Slurm and MPI describe the task that started Ray. A script that saw it would take it for its own rank.
+_OF_RAYS_TASK = re.compile(
+    r"SLURM_(PROCID|LOCALID|NODEID|GTIDS|NPROCS|NTASKS\w*|TASKS?_\w+|STEP\w*|SRUN_\w+)|PMIX?_\w+|OMPI_COMM_\w+"
+)
+
+
+def _lacks_bytecode() -> bool:
+    """As in many container images. Each start of a script would then spend ten seconds compiling torch's source."""
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and not Path(importlib.util.cache_from_source(spec.origin)).exists())
+
+
+def of_node(threads: str | None) -> dict[str, str]:
+    """`threads` is the user's own OMP_NUM_THREADS. This process's may have been set by Ray."""
+    variables = {name: value for name, value in os.environ.items() if not _OF_RAYS_TASK.fullmatch(name)}
+    variables.pop("OMP_NUM_THREADS", None)
+    variables |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "PYTHONUNBUFFERED": "1"}  # cards in NVML's order
+    variables |= {"OMP_NUM_THREADS": threads} if threads else {}
+    if _lacks_bytecode():
+        cache = Path(variables.get("XDG_CACHE_HOME") or Path.home() / ".cache", "scalesweep", "bytecode")
+        variables.setdefault("PYTHONPYCACHEPREFIX", str(cache))
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    return variables
+
+
+def set_for_rank(brief: Brief, local_rank: int) -> None:
+    job, seat, local_ranks = brief.job, brief.seat, brief.job.local_ranks(brief.seat.nodes)
+    sharing = job.settings["gpus"] // seat.nodes if SPAWNS in job.modes else local_ranks
+    os.environ.setdefault("OMP_NUM_THREADS", str(host.threads(sharing)))
+    if threads := job.asked("threads"):
+        os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
+    if interface := host.interface(seat.address):
+        # Left alone, gloo advertises whatever the host name resolves to, which is often a loopback address.
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, interface)
+    cards = seat.cards[local_rank : local_rank + 1] if WRAPPED in job.modes else seat.cards  # so "cuda" is its own
+    os.environ.update(CUDA_VISIBLE_DEVICES=",".join(dict.fromkeys(cards)), SCALESWEEP_LOCAL_RANKS=str(local_ranks))
+    if len(set(seat.cards)) < len(seat.cards):  # NCCL lets ranks share a card only if they seem to be on other hosts
+        os.environ.update(NCCL_HOSTID=f"rank-{brief.rank}", NCCL_IB_DISABLE="1")
+    if job.gets_rank_variables:
+        os.environ.update(_torchrun_variables(seat, local_rank, local_ranks))
+    for name, value in job.variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _torchrun_variables(seat: Seat, local_rank: int, local_ranks: int) -> dict[str, str]:
+    number, ranks = seat.node * local_ranks + local_rank, seat.nodes * local_ranks
+    variables = {
+        "RANK": number,
+        "WORLD_SIZE": ranks,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": local_ranks,
+        "GROUP_RANK": seat.node,
+        "GROUP_WORLD_SIZE": seat.nodes,
+        "ROLE_RANK": number,
+        "ROLE_WORLD_SIZE": ranks,
+        "MASTER_ADDR": seat.master,
+        "MASTER_PORT": seat.port,
+        "TORCHELASTIC_RUN_ID": "scalesweep",
+    }
+    return {name: str(value) for name, value in variables.items()}
