@@ -83,7 +83,7 @@ class Links(pydantic.BaseModel, frozen=True):
         else:
             ring += 2 * (nodes - 1) * link.latency_s + 2 * (gpus - nodes) * inner.latency_s
             depth = (each - 1) * (inner.tree_latency_s or inner.latency_s) + math.log2(nodes) * link.tree_latency_s
-            seconds = min(ring, LAUNCH_S + 2 * depth + size / (_TREE_SHARE * rate))
+            seconds = LAUNCH_S + min(ring, 2 * depth + size / (_TREE_SHARE * rate))
         return seconds * self.placements.get(f"{gpus}/{nodes}", 1)
 
 

@@ -97,7 +97,7 @@ def _links(found: list[dict[str, Any]], homes: list[str], device: str) -> dict[s
             inner_s = links["within"].latency_s if nodes > 1 and "within" in links else 0
             left_s = (least_s - LAUNCH_S) / 2 - (gpus / nodes - 1) * inner_s
             latency_s = tree_s = max(0, left_s) / (math.log2(nodes) or gpus - 1)
-            waiting_s = 2 * (nodes - 1) * tree_s + 2 * (gpus - nodes) * (inner_s if nodes > 1 else tree_s)
+            waiting_s = LAUNCH_S + 2 * (nodes - 1) * tree_s + 2 * (gpus - nodes) * (inner_s if nodes > 1 else tree_s)
         moving_s = {size: max(timings[size][0] - waiting_s, timings[size][0] / 10) for size in sizes}
         links[_place(members, homes)] = Link(
             name="the measured link",

@@ -79,7 +79,9 @@ def test_each_of_polluxs_models_is_predicted_from_the_others():
 def test_the_networks_latency_is_paid_between_nodes_alone_and_small_messages_take_a_tree():
     links = resolve("nvlink+infiniband-per-gpu")
     assert 45e-6 < links.seconds(4096, 64, 8, 1e8) < 160e-6
-    assert links.seconds(2**30, 64, 8, 1e8) == pytest.approx(14 * 9.6e-6 + 112 * 3.4e-6 + 126 / 64 * 2**30 / 192e9)
+    assert links.seconds(2**30, 64, 8, 1e8) == pytest.approx(
+        (4.4 + 14 * 9.6 + 112 * 3.4) / 1e6 + 126 / 64 * 2**30 / 192e9
+    )
     assert resolve("pcie+infiniband").seconds(2**30, 16, 2, 1e8) > resolve("pcie").seconds(2**30, 8, 1, 1e8)
 
 

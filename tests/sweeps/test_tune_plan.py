@@ -193,7 +193,7 @@ def test_a_cold_first_trial_does_not_end_the_tuning(tmp_path):
         ({"grid": {"batch_per_gpu": [8, 16]}}, "pass --allow batch"),
         ({"grid": {"batch_per_gpu": "max"}}, "needs a number"),
         ({"forbid": ["compil"]}, "Did you mean 'compile'"),
-        ({"allow": "everything"}, "Use one of: batch, length, order"),
+        ({"allow": "everything"}, "Use one of: batch, length, compression, order"),
     ],
 )
 def test_bad_input_is_refused_with_its_fix(content, message):
