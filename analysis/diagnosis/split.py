@@ -50,6 +50,8 @@ def _parts(trials: pd.DataFrame) -> pd.DataFrame:
     together = placed.mask(own_batches, step).mask(watched, working)
 
     alone = (together * np.minimum(trials["replay_alone_ms"] / trials["replay_device_ms"], 1)).mask(lone, together)
+    # A replay's few batches may by chance be one rank's longest. Waiting for a larger batch is no compute.
+    alone = alone.mask(trials["uneven_share"] > 0.1, np.minimum(alone, together * (1 - trials["uneven_share"])))
     own = alone.mask(watched, working)
     compute = np.minimum(kernels, own.fillna(together)).mask(on_cpu & (watched | ~own_batches), own)
     times = step - fed, fed - placed, own - compute, compute, together - alone

@@ -53,6 +53,8 @@ def place(stack: Stack) -> Place | None:
         is_torchs = frame is None and all(owner(each.file) in ("torch", STANDARD) for each in inner)
         return Place(frame, _call(inner), Part.BATCHING if is_torchs else Part.LOADING)
     frame, inner = _split(stack)
+    if "_vote" in ours:  # a lever's own exchange, which stands in for DDP's
+        return Place(frame, None, Part.BACKWARD)
     for part in (Part.COMPILING, Part.CHECKPOINT):
         if part in parts:
             return Place(frame, _call(inner), part)
