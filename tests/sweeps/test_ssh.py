@@ -151,7 +151,8 @@ def test_a_sweep_outlives_the_laptop_and_a_second_download_replaces_the_first(la
                 process.kill()
         laptop.run("rm -r /tmp/ray/*")
     assert laptop.run(download, check=False).returncode
-    laptop.run(f"scp -o StrictHostKeyChecking=no -i {tmp_path}/key head:/tmp/ray/cluster-scalesweep.state /tmp/ray/")
+    ssh = f"ssh -o StrictHostKeyChecking=no -i {tmp_path}/key"
+    laptop.run(f"rsync -e '{ssh}' head:/tmp/ray/cluster-scalesweep.state /tmp/ray/")
     laptop.run(download)
     assert list(results.glob("parts/*"))
 
