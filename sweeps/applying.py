@@ -96,11 +96,13 @@ def _as_tuned(recipe: Recipe, job: Job) -> Job:
 
 
 def _load(results: str) -> Recipe:
-    recipe = Recipe.load(folder := Folder(results))
+    is_file = results.endswith(".json") or Path(results).expanduser().is_file()
+    place, file = os.path.split(results) if is_file else (results, RECIPE)
+    recipe = Recipe.load(folder := Folder(place), file)
     for name, value in recipe.settings.items():
         if name not in AXES:
-            raise InputError(f"{folder}/{RECIPE}: settings.{name} is no axis. {suggest(name, AXES)}")
-        (recipe.settings[name],) = values.of_axis(AXES[name], [value], f"{folder}/{RECIPE}: settings.{name}")
+            raise InputError(f"{folder}/{file}: settings.{name} is no axis. {suggest(name, AXES)}")
+        (recipe.settings[name],) = values.of_axis(AXES[name], [value], f"{folder}/{file}: settings.{name}")
     return recipe
 
 

@@ -52,11 +52,11 @@ class Recipe:
         folder.write(RECIPE, json.dumps(asdict(self), indent=2, allow_nan=False).encode() + b"\n")
 
     @classmethod
-    def load(cls, folder: Folder) -> "Recipe":
+    def load(cls, folder: Folder, name: str = RECIPE) -> "Recipe":
         try:
-            if not folder.has(RECIPE):
-                raise InputError(f"{folder} holds no {RECIPE}. Give the folder that `scalesweep tune` wrote.")
-            saved = json.loads(folder.read(RECIPE))
+            if not folder.has(name):
+                raise InputError(f"{folder} holds no {name}. Give the folder that `scalesweep tune` wrote.")
+            saved = json.loads(folder.read(name))
             if saved["format"] > FORMAT_VERSION:
                 raise InputError(f"{folder} was written by a newer scalesweep. Upgrade to open it.")
             recipe = cls(**{key.name: saved[key.name] for key in fields(cls) if key.name in saved})
@@ -65,7 +65,7 @@ class Recipe:
         except InputError:
             raise
         except (OSError, ValueError, TypeError, KeyError) as error:
-            raise InputError(f"{folder}/{RECIPE} cannot be read: {error!r}. Fix it, or run `tune` again.") from None
+            raise InputError(f"{folder}/{name} cannot be read: {error!r}. Fix it, or run `tune` again.") from None
         return recipe
 
 

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from scalesweep.analysis.diagnosis.flags import sound
+from scalesweep.analysis.diagnosis.flags import DISTURBED, sound
 from scalesweep.analysis.diagnosis.split import PARTS
 from scalesweep.analysis.record.schema import ENVIRONMENT, setting_names
 from scalesweep.analysis.stats import intervals
@@ -25,7 +25,8 @@ def compare(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
 
     The intervals hold together at 95%, so a sweep and its twin differ nowhere 19 times in 20, whatever their size.
     `verdict` is faster, slower, tie, unsure (single repeats) or broken (sound in A; out of memory, failed or unsound
-    in B). `changed` is the part of the step that moved most, by `changed_ms`.
+    in B). `changed` is the part of the step that moved most, by `changed_ms`. A point is `disturbed` if other
+    processes took the cores on either side.
     """
     names = [name for name in setting_names(a.columns) if name in b and name not in ("accelerator", "nodes")]
     # One side may come from a release that did not observe an axis.
@@ -56,6 +57,7 @@ def compare(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
             "ratio_low": low,
             "ratio_high": high,
             "verdict": [verdict(*ends) if ok else "broken" for *ends, ok in zip(low, high, working, strict=True)],
+            "disturbed": (left["flags"] + "," + right["flags"]).str.contains(DISTURBED).astype(bool),
             "changed": changed.where(moved.notna().any(axis=1)),
             "changed_ms": [moved.at[key, part] for key, part in changed.items()],
             "point_a": left["point"],
@@ -114,8 +116,10 @@ def differences(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame([row for row in rows if row[1] != row[2]], columns=["differs", "A", "B"])
 
 
-def failing(compared: pd.DataFrame, below: float) -> pd.DataFrame:
-    """The points that broke, or whose ratio is below `below` beyond noise."""
+def gate(compared: pd.DataFrame, below: float) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The points that broke or are surely below the ratio, and those of which it cannot be told."""
     if (compared["verdict"] == "unsure").any():
         raise InputError("--fail-below needs intervals, and some points have one repeat. Run both with repeats: 3.")
-    return compared[(compared["verdict"] == "broken") | (compared["ratio_high"] < below)]
+    is_broken, is_quiet = compared["verdict"] == "broken", ~compared["disturbed"]
+    fails = is_broken | (is_quiet & (compared["ratio_high"] < below))
+    return compared[fails], compared[~fails & ~(is_quiet & (compared["ratio_low"] >= below))]

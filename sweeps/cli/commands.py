@@ -1,7 +1,9 @@
 """The command line. Each command's heavy imports wait until its input has been checked."""
 
+import importlib.metadata
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -29,6 +31,19 @@ for command in (
     preparing.init,
 ):
     app.command()(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        terminal.say(f"scalesweep {importlib.metadata.version('scalesweep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from scalesweep.sweeps.config import values
 from scalesweep.vocabulary.axes import AXES
 from scalesweep.vocabulary.errors import InputError
 
-_COMPARED_ROWS = 200
+_COMPARED_ROWS, _CANNOT_TELL = 200, 3
 
 
 def report(
@@ -48,7 +48,9 @@ def compare(
     b: Results,
     fail_below: Annotated[
         float | None,
-        typer.Option(metavar="RATIO", min=0, help="Exit 1 if a point's second/first is surely below this."),
+        typer.Option(
+            metavar="RATIO", min=0, help="Exit 1 if a point's second/first is below this; 3 if that is unsure."
+        ),
     ] = None,
     fail_on_lines: Annotated[bool, typer.Option("--fail-on-lines", help="Exit 1 if a line got slower.")] = False,
 ) -> None:
@@ -62,7 +64,7 @@ def compare(
 
     first, second = load(a), load(b)
     compared = comparison.compare(first, second)
-    failing = compared[:0] if fail_below is None else comparison.failing(compared, fail_below)
+    failing, unknown = (compared[:0],) * 2 if fail_below is None else comparison.gate(compared, fail_below)
     lines = {folder: profiles.gather(Store.open(Folder(folder)))[1].to_pandas() for folder in (a, b)}
     for folder in (a, b):
         if fail_on_lines and lines[folder].empty:
@@ -80,7 +82,11 @@ def compare(
         terminal.say("The recorded environments are the same.")
     for settings in failing["settings"]:
         terminal.say(f"Below {fail_below}: {settings}", error=True)
-    raise typer.Exit(int(len(failing) > 0 or (fail_on_lines and len(slower) > 0)))
+    for point in unknown.itertuples():
+        why = "other processes took the cores" if point.disturbed else "its interval holds that ratio; add repeats"
+        terminal.say(f"Cannot tell if below {fail_below}: {point.settings}, since {why}.", error=True)
+    has_failed = len(failing) > 0 or (fail_on_lines and len(slower) > 0)
+    raise typer.Exit(1 if has_failed else _CANNOT_TELL if len(unknown) else 0)
 
 
 def predict(

@@ -37,7 +37,7 @@ def tune(
 
 
 def apply(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="The results of `tune`.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR_OR_RECIPE", help="The results of `tune`, or its recipe.json.")],
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="Such as: -- python train.py")],
     address: Address = None,
 ) -> None:

@@ -116,7 +116,10 @@ class Ladder:
             until = math.inf
         else:
             until = _AGAIN * rate
-        self.reject(candidate, f"It was not clearly faster: {digits.times(gain)}.", until=until)
+        slower = f"It was {digits.number(1 / gain, 2)} times slower."
+        self.reject(
+            candidate, slower if gain < _HARMS else f"It was not clearly faster: {digits.times(gain)}.", until=until
+        )
         return None
 
     def keep(self, stage: Stage) -> None:

@@ -62,11 +62,19 @@ def test_compare_names_what_changed_and_gates_on_it():
     assert found["verdict"].to_dict() == {"workers=8": "slower", "workers=0": "tie", "workers=2": "broken"}
     assert found.loc["workers=8", ["ratio", "changed"]].tolist() == [pytest.approx(0.5), "input"]
     assert list(comparison.differences(a, b)["differs"]) == ["torch"]
-    assert list(comparison.failing(found, 0.9).index) == ["workers=8", "workers=2"]
-    assert list(comparison.failing(found, 0.4).index) == ["workers=2"]
+    assert list(comparison.gate(found, 0.9)[0].index) == ["workers=8", "workers=2"]
+    assert list(comparison.gate(found, 0.4)[0].index) == ["workers=2"]
+    assert comparison.gate(found, 0.9)[1].empty
+
+
+@pytest.mark.parametrize("b", [trials([2, 8, 50]), trials(around(20), flags="disturbed"), trials([90, 100, 110])])
+def test_the_gate_passes_nothing_that_noise_or_a_neighbour_may_hide(b):
+    a = summary(trials([60, 100, 140]))
+    failing, unknown = comparison.gate(compare(a, summary(b)), 0.95)
+    assert len(failing) + len(unknown) == 1 and (len(unknown) == 1 or b[0]["samples_per_s"] == 2)
 
 
 def test_the_gate_refuses_figures_without_intervals():
     single = summary(trials([100]))
     with pytest.raises(InputError, match="repeats: 3"):
-        comparison.failing(compare(single, single), 0.9)
+        comparison.gate(compare(single, single), 0.9)

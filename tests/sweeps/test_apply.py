@@ -124,3 +124,11 @@ def test_a_bad_recipe_is_refused_before_the_training_starts(tmp_path, content, m
 def test_so_is_a_python_that_no_lever_can_enter(apply):
     done = apply("python", "-uI", "train.py")
     assert done.returncode == 2 and "Leave -uI out" in done.stderr
+
+
+def test_a_lone_recipe_file_applies_as_windows_saves_it(tmp_path):
+    write_script(tmp_path, CODE)
+    recipe = {"format": 1, "device": "cpu", "point": "", "settings": {"gc_freeze": True}}
+    (tmp_path / "fast.json").write_text(json.dumps(recipe), encoding="utf-8-sig")
+    assert '"frozen": true' in scalesweep("apply", "fast.json", "--", "python", "train.py", cwd=tmp_path).stdout
+    assert re.fullmatch(r"scalesweep \d[.\d]+\n", scalesweep("--version", cwd=tmp_path).stdout)

@@ -146,8 +146,8 @@ def test_report_needs_only_parquet_and_fills_any_store_once(swept, tmp_path):
 
 
 def test_a_sweep_matches_itself(swept):
-    done = scalesweep("compare", swept.out, swept.out, "--fail-below", "0.95", cwd=swept.folder)
-    assert done.returncode == 0 and "3 tied" in done.stdout
+    done = scalesweep("compare", swept.out, swept.out, "--fail-below", "1", cwd=swept.folder)
+    assert done.returncode == 3 and "3 tied" in done.stdout and "Cannot tell" in done.stderr
 
 
 @pytest.mark.parametrize(
