@@ -506,3 +506,28 @@ def test_a_lever_that_breaks_the_model_does_not_end_the_training():
 def test_the_scripts_own_error_is_raised_as_it_is():
     with pytest.raises(ZeroDivisionError):
         run(loop("1 / (len(x) - 5)", before="x = x[:5] if late else x"), {"precision": "bf16", "cuda_graphs": True})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("handed", "share"), [("self.kept = h", 0.8), ("self.kept = h[:, :2]", 0), ("return h.chunk(2, 1)[0]", 0)]
+)
+def test_what_a_model_hands_out_has_the_scripts_own_layout(handed, share, device):
+    code = f"""
+        torch.backends.cudnn.allow_tf32 = False
+        class Net(nn.Sequential):
+            kept = None
+            def forward(self, x):
+                h = self[0](x)
+                {handed}
+                return self[1](h)
+        model, result = Net(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)).to(device), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        for step in range(20):
+            optimizer.zero_grad()
+            out = model(torch.randn(8, 3, 6, 6).to(device))
+            out.square().mean().backward()
+            optimizer.step()
+            result.append((out if model.kept is None else model.kept)[0].view(-1)[5].item())
+        """
+    assert same(code, {"channels_last": True}, device).share("channels_last") >= share

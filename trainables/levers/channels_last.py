@@ -13,6 +13,7 @@ from scalesweep.trainables.hooks.patcher import Function, Patches, Swaps
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
 from scalesweep.trainables.training import batches
 from scalesweep.trainables.training.model import Call, Layer, Model, Order
+from scalesweep.trainables.training.snapshot import tensors_at
 from scalesweep.trainables.training.training import Training
 
 _AXIS = "channels_last"
@@ -74,7 +75,8 @@ def _put_in(training: Training, patches: Patches) -> None:
         with swaps:
             output = inner(module, args, kwargs)
         model.tally.acting.add(_AXIS)
-        for tensor in batches.tensors(output):
+        left = tensors_at(model.state.written or ()) if model.state else []  # as by a hook that collects features
+        for tensor in (*batches.reachable_tensors(output), *left):
             _straighten(tensor)
         return output
 

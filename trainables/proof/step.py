@@ -12,7 +12,7 @@ from scalesweep.trainables.proof.distance import Results, require_alike
 from scalesweep.trainables.proof.operators import Diverged, Operators
 from scalesweep.trainables.training import batches, rerun
 from scalesweep.trainables.training.model import Layer, Model, Order, roots
-from scalesweep.trainables.training.snapshot import WHOLE, Snapshot, value_at
+from scalesweep.trainables.training.snapshot import Snapshot, tensors_at
 from scalesweep.trainables.training.tally import StepAside
 
 _register_hook = torch.Tensor.register_hook  # as it is before any lever, which would take ours for the script's
@@ -25,6 +25,7 @@ class _Pass(NamedTuple):
     gradients: Results
     buffers: Results  # what the call added to each
     halves: int  # tensors in half precision that it left where the script can find them
+    layouts: list[Any]  # of those that it left there, and of its outputs
 
 
 class Step:
@@ -66,6 +67,8 @@ class Step:
         found, usual = (self._run(*how, backward=False) for how in ((layers, Operators()), ([], Operators(bits))))
         if found.halves > own.halves:
             raise StepAside("the model hands activations to the script's own code, which expects its own precision")
+        if found.layouts != own.layouts and any(layer.order is Order.LAYOUT for layer in layers):
+            raise StepAside("the model hands a part of an activation to the script, whose views need its own layout")
         require_alike(own.outputs, found.outputs, usual.outputs)
         self._require_resolution(own.outputs, found.outputs, loss)
         try:
@@ -141,7 +144,7 @@ class Step:
             if model.state and model.state.written is None:
                 model.state.settle()
             found = self._backward(layers, outputs, list(sources.values())) if backward else []
-            now = dict(module.named_buffers())
+            now, left = dict(module.named_buffers()), tensors_at(state.changes())
             return _Pass(
                 {
                     f"output {at + 1}": each.detach().clone() if _is_real(each) else None
@@ -153,7 +156,8 @@ class Step:
                     for name, was in before.items()
                     if _is_like(now.get(name), was)
                 },
-                _halves(state),
+                sum(each.dtype in (torch.float16, torch.bfloat16) for each in left),
+                sorted(_layout(each) for each in (*outputs, *left) if each.layout is torch.strided),
             )
 
     def _backward(self, layers: Sequence[Layer], outputs: Any, sources: Any) -> list[Any]:
@@ -189,6 +193,8 @@ def _is_like(now: torch.Tensor | None, before: torch.Tensor) -> bool:
     return now is not None and now.shape == before.shape
 
 
-def _halves(state: Snapshot) -> int:
-    left = [holder if key is WHOLE else value_at(holder, key) for holder, key in state.changes()]
-    return sum(each.dtype in (torch.float16, torch.bfloat16) for each in batches.tensors(left))
+def _layout(tensor: torch.Tensor) -> list[int]:
+    """Its dimensions in the order in which they lie in memory."""
+    return (
+        [] if tensor.is_nested else sorted((at for at, size in enumerate(tensor.shape) if size > 1), key=tensor.stride)
+    )

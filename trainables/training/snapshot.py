@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from scalesweep.trainables.training import chance
+from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.reach import ABSENT, Reach, is_scalar
 
 Place = tuple[Any, Any]  # a holder and a key in it
@@ -63,6 +63,10 @@ def _home(holder: Any) -> Any:
 
 def _form(tensor: torch.Tensor) -> Any:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+
+
+def tensors_at(places: Iterable[Place]) -> list[torch.Tensor]:
+    return batches.tensors([holder if key is WHOLE else value_at(holder, key) for holder, key in places])
 
 
 class _Columns:
