@@ -115,9 +115,10 @@ if not dist.get_rank():
 FLAKY = """
 import os, time
 def gated(tag):
-    if tag == 0 and os.path.exists(os.path.expanduser("~/broken")):
+    if os.path.exists(broken := os.path.expanduser("~/broken")):
+        os.remove(broken)
         raise RuntimeError("the disk was full")
-    while tag == 1 and os.path.exists(os.path.expanduser("~/gate")):
+    while os.path.exists(os.path.expanduser("~/gate")):
         time.sleep(0.1)
     return build()
 """
@@ -158,7 +159,6 @@ def test_a_sweep_outlives_the_laptop_and_a_second_download_replaces_the_first(la
 
     head.run("rm ~/gate")
     assert "Fastest" in laptop.run(f"{submit} watch", check=False).stdout
-    head.run("rm ~/broken")
     laptop.run(sweep)
     laptop.run(download)
     assert load(results)[["status", "host"]].values.tolist() == [["ok", "head"]] * 2
