@@ -18,7 +18,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks as step_hooks
 
 from scalesweep.trainables.data.held import Held
 from scalesweep.trainables.hooks.patcher import Patches
-from scalesweep.trainables.job import APPLY, Brief, Job, Seat
+from scalesweep.trainables.job import APPLY, Job
 from scalesweep.trainables.levers import fused_optimizer
 from scalesweep.trainables.process.applied import Applied
 from scalesweep.vocabulary.axes import AXES
@@ -79,7 +79,7 @@ def unguarded(patches, training):
 def measure(build, settings, steps, turns):
     job = Job(dict.fromkeys(AXES) | settings, DEVICE, ".", command=("python",), kind=APPLY)
     with tempfile.TemporaryDirectory() as mailbox, Patches() as levers:
-        training, parts = Applied(Brief(job, Seat(), 0, mailbox), levers).training, build()
+        training, parts = Applied(job, mailbox, levers).training, build()
         every, training.audit_every = training.audit_every, 10**9
         turn(*parts, steps)
         pairs = []

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.analysis.record.tuning import RECIPE
+from scalesweep.analysis.record.tuning import save_recipe
 from scalesweep.sweeps.cli.progress import Progress
 from scalesweep.sweeps.config import grid
 from scalesweep.sweeps.config.spec import Sweep
@@ -28,6 +28,7 @@ from scalesweep.sweeps.tracking.record import Record, writing
 from scalesweep.trainables.process import mounts
 from scalesweep.trainables.process.trial import Outcome
 from scalesweep.vocabulary.errors import InputError, SweepError
+from scalesweep.vocabulary.recipe import RECIPE
 
 
 def execute(
@@ -154,7 +155,7 @@ def _measure(
     if isinstance(schedule, Tune):
         with writing(record.store.folder):
             if schedule.recipe:
-                schedule.recipe.save(record.store.folder)
+                save_recipe(record.store.folder, schedule.recipe)
             else:
                 record.store.folder.delete(RECIPE)
     elif seconds_left() < 0:

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from scalesweep.vocabulary.axes import AXES, ENV, PARAM, spell
 
-FORMAT_VERSION = 1
 THREADS_SET = "threads_set"  # a column only where the grid has `threads`, which otherwise just follows from `gpus`
 
 Row = dict[str, Any]

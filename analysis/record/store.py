@@ -17,8 +17,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.analysis.record.schema import FORMAT_VERSION, STEPS_SCHEMA, Row, trials_table
+from scalesweep.analysis.record.schema import STEPS_SCHEMA, Row, trials_table
 from scalesweep.vocabulary.errors import InputError
+from scalesweep.vocabulary.recipe import FORMAT_VERSION
 
 TRIALS, SUMMARY, STEPS, REPORT = "trials.parquet", "summary.parquet", "steps.parquet", "report.html"
 PREDICTIONS = "predictions.parquet"

@@ -1,72 +1,31 @@
 """What `tune` stores beside its trials: the recipe, and the loss curves that verified it."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from dataclasses import asdict
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.analysis.record.schema import FORMAT_VERSION, LOSSES_SCHEMA, Row
+from scalesweep.analysis.record.schema import LOSSES_SCHEMA, Row
 from scalesweep.analysis.record.store import Store
 from scalesweep.vocabulary.errors import InputError
+from scalesweep.vocabulary.recipe import RECIPE, Recipe
 
-RECIPE, LOSSES = "recipe.json", "losses.parquet"
+LOSSES = "losses.parquet"
 AS_IT_IS = "as it is"  # the settings of the script's own curves
 
 
-@dataclass
-class Recipe:
-    """docs/tune.md says what each key holds."""
+def save_recipe(folder: Folder, recipe: Recipe) -> None:
+    folder.write(RECIPE, json.dumps(asdict(recipe), indent=2, allow_nan=False).encode() + b"\n")
 
-    device: str
-    point: str
-    settings: dict[str, Any] = field(default_factory=dict)
-    pinned: dict[str, Any] = field(default_factory=dict)
-    gain: float = 1
-    gain_low: float = 1
-    gain_high: float = 1
-    pairs: int = 0
-    samples_per_s_before: float | None = None
-    samples_per_s: float | None = None
-    levers: list[dict[str, Any]] = field(default_factory=list)
-    rejected: list[dict[str, Any]] = field(default_factory=list)
-    untried: list[dict[str, Any]] = field(default_factory=list)
-    budget_needed_s: float | None = None
-    startup_added_s: float | None = None
-    first_startup_added_s: float | None = None
-    payback_steps: int | None = None
-    cautions: list[str] = field(default_factory=list)
-    edits: list[dict[str, Any]] = field(default_factory=list)  # only recipes of version 0.1 have any
-    dataset: str | None = None
-    command: str | None = None
-    sources: dict[str, str] = field(default_factory=dict)
-    card: str | None = None
-    versions: dict[str, str] = field(default_factory=dict)
-    launch: dict[str, Any] = field(default_factory=dict)
-    format: int = FORMAT_VERSION
 
-    def save(self, folder: Folder) -> None:
-        folder.write(RECIPE, json.dumps(asdict(self), indent=2, allow_nan=False).encode() + b"\n")
-
-    @classmethod
-    def load(cls, folder: Folder, name: str = RECIPE) -> "Recipe":
-        try:
-            if not folder.has(name):
-                raise InputError(f"{folder} holds no {name}. Give the folder that `scalesweep tune` wrote.")
-            saved = json.loads(folder.read(name))
-            if saved["format"] > FORMAT_VERSION:
-                raise InputError(f"{folder} was written by a newer scalesweep. Upgrade to open it.")
-            recipe = cls(**{key.name: saved[key.name] for key in fields(cls) if key.name in saved})
-            recipe.settings, recipe.pinned = {**recipe.settings}, {**recipe.pinned}
-            recipe.sources, recipe.versions, recipe.launch = {**recipe.sources}, {**recipe.versions}, {**recipe.launch}
-        except InputError:
-            raise
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise InputError(f"{folder}/{name} cannot be read: {error!r}. Fix it, or run `tune` again.") from None
-        return recipe
+def load_recipe(folder: Folder, name: str = RECIPE) -> Recipe:
+    with folder.reading(name, "Fix it, or run `tune` again."):
+        if not folder.has(name):
+            raise InputError(f"{folder} holds no {name}. Give the folder that `scalesweep tune` wrote.")
+        return Recipe.parse(folder.read(name), f"{folder}/{name}")
 
 
 def losses(folder: Folder) -> pd.DataFrame:

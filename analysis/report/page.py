@@ -8,11 +8,11 @@ import pandas as pd
 from scalesweep.analysis.diagnosis import flags
 from scalesweep.analysis.record.schema import ENVIRONMENT
 from scalesweep.analysis.record.store import Manifest
-from scalesweep.analysis.record.tuning import Recipe
 from scalesweep.analysis.report import charts, digits, forecast, recipe, tables
 from scalesweep.analysis.report.findings import Focus
 from scalesweep.analysis.report.findings import table as findings_table
 from scalesweep.analysis.scale.prediction import Model
+from scalesweep.vocabulary.recipe import Recipe
 
 
 def render(

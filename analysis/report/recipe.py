@@ -6,10 +6,10 @@ import shlex
 import pandas as pd
 
 from scalesweep.analysis.record.store import Store
-from scalesweep.analysis.record.tuning import Recipe
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.report.answer import limit_of, with_pauses
 from scalesweep.vocabulary.axes import label
+from scalesweep.vocabulary.recipe import Recipe
 
 
 def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, causes: dict[str, str]) -> dict[str, str]:

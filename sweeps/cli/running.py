@@ -42,7 +42,7 @@ def apply(
     address: Address = None,
 ) -> None:
     """Run the real training with the recipe that `tune` found."""
-    from scalesweep.sweeps import applying
+    from scalesweep.sweeps.applying import command as applying
 
     applying.apply(folder, command, address)
 

@@ -15,8 +15,8 @@ from scalesweep.vocabulary.secrets import redact
 if TYPE_CHECKING:
     import pandas as pd
 
-    from scalesweep.analysis.record.tuning import Recipe
     from scalesweep.sweeps.tracking.publish import Result
+    from scalesweep.vocabulary.recipe import Recipe
 
 _ROWS, _FAILURES = 20, 10
 

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ _SHIPPED = Path(scalesweep.trainables.__file__).with_name("workloads")
 _PACKAGE = "scalesweep.trainables.workloads"
 _KINDS = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,), "None": (type(None),)}
 _LOOP_APPLIES = (*BATCH_AXES, "accumulate", "read_loss", "strategy")  # the levers apply the other axes
+_APPLIES = re.compile(rb"^((import|from) scalesweep.trainables( import apply)?|([\w.]+s\.)?apply\('.*'\))\n", re.M)
 
 Params = dict[str, list[Any]]
 
@@ -50,9 +52,9 @@ class Target:
 
 
 def digests(sources: Iterable[Path], folder: Path) -> dict[str, str]:
-    """Of each file's `meaning`, by its path from the folder."""
+    """Of each file's `meaning`, by its path from the folder. The lines that apply a recipe are no change to it."""
     return {
-        os.path.relpath(path, folder): hashlib.sha256(meaning(path)).hexdigest()[:16]
+        os.path.relpath(path, folder): hashlib.sha256(_APPLIES.sub(b"", meaning(path))).hexdigest()[:16]
         for path in sources
         if path.is_file()
     }

@@ -12,7 +12,7 @@ from typing import Any
 
 from scalesweep.analysis.diagnosis.flags import SEARCH, VERIFY, has
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.analysis.record.tuning import AS_IT_IS, Recipe
+from scalesweep.analysis.record.tuning import AS_IT_IS
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.stats import intervals
 from scalesweep.sweeps.config import freedom, target
@@ -22,6 +22,7 @@ from scalesweep.sweeps.planners.ladder import WORTH, Candidate, Ladder, Stage
 from scalesweep.sweeps.planners.schedule import Row, Task
 from scalesweep.sweeps.planners.verification import Verifier
 from scalesweep.vocabulary.axes import AXES, label
+from scalesweep.vocabulary.recipe import Recipe
 from scalesweep.vocabulary.secrets import redact
 
 _PROVEN = 1.02  # the least gain of the recipe, at the low end

@@ -26,9 +26,10 @@ from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.profiles import FINDINGS, LINES
 from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, Row, setting_names, text
 from scalesweep.analysis.record.store import PREDICTIONS, REPORT, STEPS, SUMMARY, TRIALS, Store, read_part
-from scalesweep.analysis.record.tuning import LOSSES, RECIPE
+from scalesweep.analysis.record.tuning import LOSSES
 from scalesweep.analysis.stats.influence import swept
 from scalesweep.vocabulary.axes import label
+from scalesweep.vocabulary.recipe import RECIPE
 from scalesweep.vocabulary.secrets import redact
 
 _STATUS = {"ok": "FINISHED", "skipped": "KILLED", "pruned": "KILLED"}  # and every other is FAILED

@@ -8,7 +8,7 @@ import pyarrow as pa
 from scalesweep.analysis.diagnosis.flags import sound
 from scalesweep.analysis.record import profiles
 from scalesweep.analysis.record.store import PREDICTIONS, REPORT, SUMMARY, Store
-from scalesweep.analysis.record.tuning import RECIPE, Recipe, losses
+from scalesweep.analysis.record.tuning import load_recipe, losses
 from scalesweep.analysis.report import page
 from scalesweep.analysis.report import recipe as recipes
 from scalesweep.analysis.report.answer import answer, best_point
@@ -17,6 +17,7 @@ from scalesweep.analysis.scale.prediction import forecast
 from scalesweep.analysis.stats.summary import summarize
 from scalesweep.sweeps.tracking.record import writing
 from scalesweep.sweeps.tracking.tracker import Tracker
+from scalesweep.vocabulary.recipe import RECIPE, Recipe
 
 _PREDICTED_GPUS = (2, 4, 8, 16, 32)
 
@@ -38,7 +39,7 @@ def publish(
     """`asked` are the points whose failures count; by default all."""
     trials = store.trials()
     summary = summarize(trials, store.manifest.price_per_gpu_hour)
-    recipe = Recipe.load(store.folder) if store.manifest.tuned and store.folder.has(RECIPE) else None
+    recipe = load_recipe(store.folder) if store.manifest.tuned and store.folder.has(RECIPE) else None
     tables = dict(zip((profiles.FINDINGS, profiles.LINES), profiles.gather(store), strict=True))
     findings, lines = (table.to_pandas() for table in tables.values())
     point = recipe.point if recipe else best_point(summary, store.manifest)

@@ -14,7 +14,7 @@ import torch
 
 from scalesweep.trainables.graphs import recorder
 from scalesweep.trainables.hooks.patcher import Patches
-from scalesweep.trainables.job import APPLY, Brief, Job, Seat
+from scalesweep.trainables.job import APPLY, Job
 from scalesweep.trainables.process.applied import Applied
 from scalesweep.trainables.training.training import Training
 from scalesweep.vocabulary.axes import AXES
@@ -50,7 +50,7 @@ def applied(settings, device="cpu"):
     with Patches() as patches:
         if device == "cpu":
             patches.set(recorder, "Recorder", tape.Recorder)
-        yield Applied(Brief(job, Seat(), 0, patches.enter_context(tempfile.TemporaryDirectory())), patches).training
+        yield Applied(job, None, patches).training
 
 
 def run(code, settings=None, device="cpu"):

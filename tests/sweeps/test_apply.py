@@ -1,13 +1,16 @@
 """The `apply` command: what it refuses, how it reaches the training, and what it says."""
 
+import contextlib
 import json
 import os
 import re
 import signal
 import subprocess
+import sys
 
 import pytest
 
+from scalesweep.sweeps.config.target import digests
 from support import SCALESWEEP, heed_ctrl_c, scalesweep, until, write_script
 
 CODE = """
@@ -132,3 +135,41 @@ def test_a_lone_recipe_file_applies_as_windows_saves_it(tmp_path):
     (tmp_path / "fast.json").write_text(json.dumps(recipe), encoding="utf-8-sig")
     assert '"frozen": true' in scalesweep("apply", "fast.json", "--", "python", "train.py", cwd=tmp_path).stdout
     assert re.fullmatch(r"scalesweep \d[.\d]+\n", scalesweep("--version", cwd=tmp_path).stdout)
+
+
+LINE = "import scalesweep.trainables\nscalesweep.trainables.apply('recipe.json')\n"
+
+
+def with_the_line(folder, code=CODE, **recipe):
+    write_script(folder, code)
+    recipe |= {"format": 1, "point": "", "sources": digests([folder / "train.py"], folder)}
+    (folder / "recipe.json").write_text(json.dumps({"device": "cpu"} | recipe))
+    (folder / "train.py").write_text(LINE + (folder / "train.py").read_text())
+
+
+def test_one_line_does_all_that_the_command_does(apply, tmp_path):
+    recipe = {"settings": {"gc_freeze": True, "cache": "host"}, "versions": {"torch": "1.0"}}
+    by_command = apply("python", "train.py", **recipe)
+    with_the_line(tmp_path, **recipe)
+    by_line = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert by_line.stdout == by_command.stdout and "cache steps aside" in by_line.stderr
+    assert sorted(by_line.stderr.splitlines()) == sorted(by_command.stderr.splitlines())
+    assert apply("python", "train.py").stdout.count('"frozen": false') == 1  # the command's recipe wins
+
+
+@pytest.mark.parametrize(
+    ("recipe", "words"), [({"device": "cuda"}, "no GPU"), ({"settings": {"worker": 1}}, "no axis")]
+)
+def test_the_line_refuses_what_the_command_refuses_from_any_folder(recipe, words, tmp_path):
+    with_the_line(tmp_path, **recipe)
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, tmp_path / "train.py"], cwd="/", env=hidden, capture_output=True, text=True)
+    assert done.returncode == 1 and words in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize("tunes", [False, True])
+def test_a_sweep_measures_a_script_with_its_recipe_and_a_tuning_without(tunes, trial, tmp_path):
+    with_the_line(tmp_path, "train()", settings={"gc_freeze": True, "workers": 2})
+    with contextlib.chdir(tmp_path):
+        outcome = trial(script="python train.py", workers=1, job={"guarded": tunes})
+    assert (outcome.figures["gc_freeze"], outcome.figures["workers"]) == (not tunes, 1)

@@ -25,6 +25,7 @@ def ids(*shape):
         ([ids(512)] * 6, 8, 6),
         ([ids(512)] * 8, None, UNKNOWN),
         ([ids(3), ids(5), ids(4)], 8, 3),
+        ([ids(3), ids(5), ids(4)], None, UNKNOWN),
         (([torch.zeros(3, 9, 9)] * 2, [{"boxes": ids(1, 4)}, {"boxes": ids(7, 4)}]), 2, 2),
         ([{"image": torch.zeros(3, 9, 9)}] * 6, None, 6),
         (["one", "two", "three"], None, 3),
@@ -35,7 +36,7 @@ def test_the_samples_in(batch, asked, samples):
     assert of_batch(batch, asked) == samples
 
 
-@given(st.lists(st.integers(1, 40), min_size=3, max_size=12), st.booleans())
+@given(st.lists(st.integers(1, 40), min_size=4, max_size=12), st.booleans())
 def test_sequences_of_unlike_lengths_are_never_counted_by_those(lengths, is_batched):
     batch = [ids(length) for length in [41, *lengths]]
     assert of_batch(batch, 16 if is_batched else None) == of_batch({"tokens": batch}, None) == len(batch)

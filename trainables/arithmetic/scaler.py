@@ -1,6 +1,7 @@
 """Scales the loss under fp16, within the backward pass alone. The script only ever sees true gradients."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -69,6 +70,8 @@ class Scaler:
         if not self.is_needed or _AXIS not in self._training.tally.acting:
             return inner(*args, **kwargs)
         arguments = _GRAD.bind(*args, **kwargs).arguments
+        if isinstance(arguments["inputs"], Iterator):  # such as `model.parameters()`, which a second try needs again
+            arguments["inputs"] = list(arguments["inputs"])
         scale = 1.0 if self._is_hooked(batches.tensors(arguments["outputs"])) else self._scale
         while True:
             outputs = batches.map_leaves(lambda each, by=scale: each * by, arguments["outputs"])  # type: ignore[misc]

@@ -30,7 +30,8 @@ def _listed(batch: Any, asked: int | None) -> int | None:
     """The length of its list of samples, such as sequences that were not padded. None if it has none."""
     if isinstance(batch, list | tuple) and len({_kind(each) for each in batch}) == 1:
         lengths = {len(each) for each in batch if isinstance(each, torch.Tensor) and each.dim()}
-        if len(batch) == asked or isinstance(batch[0], str) or (len(lengths) > 1 and len(batch) > 2):
+        is_ragged = len(lengths) > 1 and len(batch) > (2 if asked else _MOST_COLUMNS)
+        if len(batch) == asked or isinstance(batch[0], str) or is_ragged:
             return min(len(batch), asked or len(batch))
         if len(batch) > _MOST_COLUMNS and lengths != {asked}:
             return len(batch) if not lengths or len(batch) < (asked or 0) < max(lengths) else UNKNOWN

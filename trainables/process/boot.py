@@ -7,13 +7,15 @@ from typing import Any
 from scalesweep.trainables.hooks import renames, trackers
 from scalesweep.trainables.hooks.patcher import Patches, after_import
 from scalesweep.trainables.hooks.trail import Trail
-from scalesweep.trainables.job import APPLY, Brief
+from scalesweep.trainables.job import APPLY, Brief, Job
+
+_conductors: list[Any] = []  # this process's, once it has one
 
 
 def attach() -> None:
     brief = Brief.inherited()
     if brief.job.kind == APPLY:
-        after_import("torch")(lambda _: _apply(brief))
+        after_import("torch")(lambda _: apply(brief.job, brief.mailbox, Patches()))
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # as on a terminal; the script is killed, and never flushes
@@ -27,15 +29,25 @@ def attach() -> None:
     def watch(_: Any) -> None:
         from scalesweep.trainables.process.conductor import Conductor
 
-        Conductor(brief).watch(trail)
+        _conductors.append(conductor := Conductor(brief))
+        conductor.watch(trail)
 
 
-def _apply(brief: Brief) -> None:
-    patches = Patches()
+def adopt(settings: dict[str, Any]) -> None:
+    """In a trial, for a script that applies a recipe by itself."""
+    import torch  # noqa: F401  (which makes the conductor)
+
+    for conductor in _conductors:
+        conductor.adopt(settings)
+
+
+def apply(job: Job, mailbox: str | None, patches: Patches) -> Any:
+    """Returns the `Applied`, or None."""
     try:
         from scalesweep.trainables.process.applied import Applied
 
-        Applied(brief, patches)
+        return Applied(job, mailbox, patches)
     except Exception as error:  # as under a torch that is too old. The training must not end for that
         patches.close()
         print(f"scalesweep: the recipe cannot be applied in this Python: {error!r}.", file=sys.stderr)
+        return None

@@ -71,6 +71,13 @@ class Conductor:
             precision.switch_tf32(run.training, job.settings["precision"] == "tf32", self._patches)
         self._patches.enter_context(levers.installed(run.training, settings))
 
+    def adopt(self, settings: dict[str, Any]) -> None:
+        """They act as they will in the real training, on the axes that the point leaves open."""
+        own = {axis: value for axis, value in settings.items() if self._job.settings[axis] is None}
+        self._job.settings.update(own)  # type: ignore[attr-defined]
+        self.run.training.guarded = self.run.models.guarded = True
+        self._patches.enter_context(levers.installed(self.run.training, own))
+
     def _require_precision(self, model: Model) -> None:
         if why := precision.lacking(self._job.settings["precision"], model.device):
             self.run.abort(Unsupported(f"{why}. Use fp16 or fp32."))

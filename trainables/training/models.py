@@ -34,7 +34,7 @@ class Models:
     def __init__(self, device_type: str, steps: Steps, tally: Tally, guarded: bool) -> None:
         self.on_new: list[Callable[[Model], None]] = []  # each is called before the model's first call
         self.is_looking = False
-        self._device_type, self._steps, self._tally, self._guarded = device_type, steps, tally, guarded
+        self._device_type, self._steps, self._tally, self.guarded = device_type, steps, tally, guarded
         self._all: list[Model] = []
         self._layers: list[Layer] = []
         self._inside = False
@@ -140,7 +140,7 @@ class Models:
         is_passing = get_worker_info() or is_exporting() or self._steps.is_in_backward or hasattr(module, "_is_replica")
         if is_passing or (weight := next(weights, None)) is None:
             return (own or module._call_impl)(*args, **kwargs)
-        model = Model(module, weight.device, self._tally, self._guarded)
+        model = Model(module, weight.device, self._tally, self.guarded)
         self._adopt(model)
         with self.within():
             return model.enter(caller, args, kwargs)

@@ -1,0 +1,1 @@
+"""The real training with a recipe: by the `apply` command, or by a line in the script."""
