@@ -62,7 +62,7 @@ def test_a_command_outlives_its_connection_and_can_be_watched_and_stopped(submit
     code = f"from pathlib import Path; from scalesweep.sweeps.head.jobs import Job; {start}"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, preexec_fn=heed_ctrl_c) as first:
         assert first.stdout.readline() == b"began\n"
-        first.send_signal(signal.SIGHUP)
+        first.kill()
     assert "Nothing has been submitted" in submit("bo", "watch").communicate()[0]
     watching = submit("ann", "watch")
     assert watching.stdout.readline() == "began\n" and watching.poll() is None
