@@ -92,6 +92,7 @@ def test_an_optimizer_that_wraps_another_takes_one_step(script):
         dist.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(nn.Sequential(Net(4, 4), Net(4, 4), Net()))
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        torch.manual_seed(dist.get_rank())
         for batch in loader():
             model(batch).mean().backward()
             optimizer.step()
