@@ -31,6 +31,7 @@ def show(name, folder, arguments):
     for each in found["findings"]:
         gain = each["gain"] and f"{each['gain']:.1f}x {'measured' if each['gain_measured'] else 'at most'}"
         print(f"  {each['kind']} {each['share']:.0%}, {gain}, at {each['file']}:{each['line']}: {each['code']}")
+        print(f"    {each['call'] or ''} {each['detail'] or ''}")
     for by in ("part", "module", "call") if len(card) else ():
         print(f"  kernels by {by}:", card.groupby(by)["share"].sum().nlargest(4).round(2).to_dict(), flush=True)
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 import pandas as pd
 
 from scalesweep.sweeps.config import spec
-from scalesweep.vocabulary.axes import AXES, PARAM
+from scalesweep.trainables.vocabulary.axes import AXES, PARAM
 
 FIVE_AXES = {
     "gpus": 1,

@@ -18,10 +18,10 @@ from torch.optim.optimizer import _global_optimizer_post_hooks as step_hooks
 
 from scalesweep.trainables.data.held import Held
 from scalesweep.trainables.hooks.patcher import Patches
-from scalesweep.trainables.job import APPLY, Job
 from scalesweep.trainables.levers import fused_optimizer
 from scalesweep.trainables.process.applied import Applied
-from scalesweep.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.job import APPLY, Job
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GRAPHS = {"cuda_graphs": True} if DEVICE == "cuda" else {}

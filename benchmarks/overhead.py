@@ -11,17 +11,17 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from scalesweep.trainables.job import Job, Measure, Seat
 from scalesweep.trainables.process import cards
 from scalesweep.trainables.process.node import Node
 from scalesweep.trainables.process.trial import run_trial
-from scalesweep.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.job import Job, Measure, NodeShare
 
 GPU, FOLDER = bool(cards.count()), Path(__file__).absolute().with_name("scripts")
 command = "python", "short_step.py", (*sys.argv[1:], "250")[0]
 settings = dict.fromkeys(AXES) | {"gpus": 1}
 job = Job(settings, "cuda" if GPU else "cpu", str(FOLDER), command=command, measure=Measure(1e6, 1e6))
-log = run_trial(job, [Node()], [Seat(cards=("0",) * GPU)]).log
+log = run_trial(job, [Node()], [NodeShare(cards=("0",) * GPU)]).log
 plain, watched = np.array(re.findall(r"^pair (\S+) (\S+)", log, re.M), float).T
 added = (watched - plain) / plain.mean()
 low, high = stats.ttest_1samp(added, 0).confidence_interval()

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from scalesweep.sweeps.config import spec
-from scalesweep.trainables.job import Seat
 from scalesweep.trainables.process import cards
 from scalesweep.trainables.process.node import Node
 from scalesweep.trainables.process.trial import run_trial
+from scalesweep.trainables.vocabulary.job import NodeShare
 
 GPU = bool(cards.count())
 _node = functools.cache(Node)
@@ -23,7 +23,7 @@ def trial(arguments, grid, seconds, **how):
     measure, device = {"min_seconds": seconds, "max_seconds": 1.5 * seconds}, "cuda" if GPU else "cpu"
     sweep = spec.load({"command": f"python {arguments}", "grid": grid, "measure": measure}, {})
     job = replace(sweep.job(sweep.points[0], device, 1), **how)
-    outcome = run_trial(job, [_node()], [Seat(cards=("0",) if GPU else ())])
+    outcome = run_trial(job, [_node()], [NodeShare(cards=("0",) if GPU else ())])
     return replace(outcome, figures={**job.settings, **outcome.figures, "device": device})
 
 

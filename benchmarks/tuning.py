@@ -9,7 +9,7 @@ from pathlib import Path
 from public_scripts import SCRIPTS
 
 from scalesweep.sweeps import tune
-from scalesweep.vocabulary.axes import label
+from scalesweep.trainables.vocabulary.axes import label
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)

@@ -13,11 +13,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scalesweep.trainables.job import RANKED, Job, Measure, Seat
 from scalesweep.trainables.process import cards, host
 from scalesweep.trainables.process.node import Node
 from scalesweep.trainables.process.trial import run_trial
-from scalesweep.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.job import RANKED, Job, Measure, NodeShare
 
 SECONDS = float(sys.argv[1]) if sys.argv[1:] else 10
 REPEATS = int(sys.argv[2]) if sys.argv[2:] else 3
@@ -45,7 +45,7 @@ def rates(node, folder, style):
     variables = os.environ | {"LONG_RUN": str(SECONDS), "OMP_NUM_THREADS": str(host.threads(ranks))}
     found = []
     for _ in range(REPEATS):
-        outcome = run_trial(job, [node], [Seat(cards=("0",) * GPU, port=host.free_port())])
+        outcome = run_trial(job, [node], [NodeShare(cards=("0",) * GPU, port=host.free_port())])
         assert outcome.status == "ok", outcome
         command = [sys.executable, *torchrun, f"{style}.py"]
         alone = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)

@@ -25,10 +25,10 @@ from scalesweep.sweeps.tracking import lock
 from scalesweep.sweeps.tracking import tracker as tracking
 from scalesweep.sweeps.tracking.publish import Result, publish
 from scalesweep.sweeps.tracking.record import Record, writing
-from scalesweep.trainables.process import mounts
+from scalesweep.trainables.process import cores, mounts
 from scalesweep.trainables.process.trial import Outcome
-from scalesweep.vocabulary.errors import InputError, SweepError
-from scalesweep.vocabulary.recipe import RECIPE
+from scalesweep.trainables.vocabulary.errors import InputError, SweepError
+from scalesweep.trainables.vocabulary.recipe import RECIPE
 
 
 def execute(
@@ -40,10 +40,14 @@ def execute(
     folder = Folder(out or f"{os.environ.get('SCALESWEEP_RESULTS', 'results').rstrip('/')}/{name}")
     with lock.hold(folder):
         record = Record(sweep, folder)
+        taken = None if address else cores.taken()  # before our own processes start
         with contextlib.closing(tracking.Tracker(uri)) as tracker:
             try:
-                with Progress(grid.shown(sweep.points)) as progress, cluster.connect(address, device) as ray:
-                    _measure(sweep, record, tracker, progress, ray, device)
+                with Progress(grid.shown(sweep.points)) as progress:
+                    if taken:
+                        progress.note(f"Other processes are using {taken:.1f} cores here, so rates may read too low.")
+                    with cluster.connect(address, device) as ray:
+                        _measure(sweep, record, tracker, progress, ray, device)
             except (KeyboardInterrupt, InputError, SweepError):
                 if record.begun and record.store.rows:
                     with contextlib.suppress(SweepError):

@@ -4,25 +4,29 @@ import shutil
 import uuid
 from dataclasses import replace
 
+# Tests run side by side, where threads that spin while they wait would take each other's cores.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+
 import pandas as pd
 import pytest
 from hypothesis import settings
+from warm import Warm, WarmNode
 
 from scalesweep.analysis.diagnosis.split import diagnose
 from scalesweep.analysis.record.profiles import examine
 from scalesweep.analysis.record.schema import trials_table
 from scalesweep.sweeps.config import spec
-from scalesweep.trainables.job import Seat
 from scalesweep.trainables.process import cards, host
-from scalesweep.trainables.process.node import Node
 from scalesweep.trainables.process.trial import run_trial
-from support import BRIEF, KNOWN, write_script
+from scalesweep.trainables.vocabulary.job import NodeShare
+from support import BRIEF, HERE, KNOWN, write_script
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE / "site-packages"), os.getenv("PYTHONPATH")]))
 
 
 def pytest_runtest_setup(item):
@@ -32,7 +36,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def node():
-    warm = Node()
+    warm = WarmNode()
     yield warm
     warm.close()
 
@@ -41,7 +45,8 @@ def node():
 def trial(node, request, tmp_path):
     """Runs one real trial without Ray: of a function in known.py, a shipped workload, or a script.
 
-    In a test marked `gpu` it runs on the first card, which several ranks share.
+    In a test marked `gpu` it runs on the first card, which several ranks share. A script is forked with torch loaded,
+    except in a test marked `cold` or `gpu`, where it is started as users' scripts are.
     """
     device = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
 
@@ -59,8 +64,10 @@ def trial(node, request, tmp_path):
         job = replace(
             sweep.job(point, device, nodes=1), folder=str(tmp_path), probe=probe, sweep_id=sweep_id, **job or {}
         )
-        seat = Seat(cards=("0",) * job.settings["gpus"] if device == "cuda" else (), port=host.free_port())
-        outcome = run_trial(job, [on], [seat])
+        if device == "cpu" and not request.node.get_closest_marker("cold"):
+            job = Warm(**vars(job))
+        node_share = NodeShare(cards=("0",) * job.settings["gpus"] if device == "cuda" else (), port=host.free_port())
+        outcome = run_trial(job, [on], [node_share])
         print(outcome.status, outcome.error, outcome.flags, outcome.log[-3000:])
         if probe and outcome.status == "ok":
             row = dict(job.settings) | outcome.figures | {"device": device, "flags": ",".join(outcome.flags)}

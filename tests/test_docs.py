@@ -7,12 +7,12 @@ import shutil
 
 import pytest
 
-from scalesweep.analysis.diagnosis.causes import FIXES
 from scalesweep.analysis.diagnosis.flags import FLAGS
+from scalesweep.analysis.diagnosis.remedies import REMEDIES
 from scalesweep.analysis.record import schema
 from scalesweep.analysis.stats.summary import DERIVED
 from scalesweep.sweeps.config import spec
-from scalesweep.vocabulary.axes import AXES, spell
+from scalesweep.trainables.vocabulary.axes import AXES, spell
 from support import BRIEF, ROOT, scalesweep
 
 
@@ -23,7 +23,7 @@ def axis_row(axis):
 
 TABLES = {"axes": "\n".join(map(axis_row, AXES.values()))}
 TABLES["flags"] = "\n".join(f"| `{flag}` | {text} |" for flag, text in FLAGS.items())
-TABLES["fixes"] = "\n".join(f"| `{kind}` | {text} |" for kind, text in FIXES.items())
+TABLES["fixes"] = "\n".join(f"| `{kind}` | {remedy.fix} |" for kind, remedy in REMEDIES.items())
 GROUPS = ("IDENTITY", "FIGURES", "PROBES", "ENVIRONMENT", "TRIAL", "STEP", "LOSS", "FINDING")
 OWN = {name: column for name, column in schema.LINE.items() if schema.FINDING.get(name) != column}
 for group, columns in ({group: getattr(schema, group) for group in GROUPS} | {"DERIVED": DERIVED, "LINE": OWN}).items():

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scalesweep.vocabulary.secrets import masked, redact
+from scalesweep.trainables.vocabulary.secrets import masked, redact
 
 
 @pytest.mark.parametrize(

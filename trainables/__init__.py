@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from scalesweep.trainables.workload import Workload
+from scalesweep.trainables.workloads.workload import Workload
 
 if TYPE_CHECKING:
     from scalesweep.trainables.data.resident import ResidentDataset

@@ -11,50 +11,13 @@ import pandas as pd
 
 from scalesweep.analysis.diagnosis.flags import DISTURBED, has
 from scalesweep.analysis.diagnosis.lines import most_ms
-from scalesweep.vocabulary.parts import EXPECTED, Part
+from scalesweep.trainables.vocabulary.parts import EXPECTED, Part
 
-FIXES = {
-    "line": "Do this less often, do it once before the loop, or write it as a few tensor operations.",
-    "loading": "Do this work once, ahead of the training, or add loader workers.",
-    "reads": "Keep the values in a tensor on the device, and read them once in many steps.",
-    "transfer": "Pin the batches and pass non_blocking=True, send fewer bytes, or keep the data on the card.",
-    "loop": "Replace the Python loop with one operation on the whole batch.",
-    "exchange": "Exchange less often, or join the tensors and exchange them in one call.",
-    "recompile": "Give the compiled code the same Python values and shapes at each step. TORCH_LOGS=recompiles names "
-    "what changes.",
-    "collection": "Call gc.freeze() before the loop, collect rarely, and keep long-lived data in arrays, not lists.",
-    "anomaly": "Turn anomaly detection off.",
-    "deterministic": "Turn deterministic algorithms off, unless you need the same bits in each run.",
-    "threads": "Use no more threads than each process has cores.",
-    "shapes": "Turn cudnn.benchmark off, or give the model inputs of only a few shapes.",
-    "rows": "Index the tensors with a whole batch of indices: batch_size=None, with a BatchSampler as the sampler.",
-    "restarts": "Pass persistent_workers=True, so that the workers do not start again in each epoch.",
-    "padding": "Pad each batch only to its longest sequence, and batch sequences of like length.",
-    "checkpoint": "Save less often.",
-    "validation": "Validate less often, or on fewer samples.",
-    "pauses": "Look for what the script does only now and then. steps.parquet shows in which steps.",
-    "slowing": "Look for a list, a graph or a file that grows with each step.",
-    "straggler": "Check this rank's card, cores and share of the data.",
-    "nosync": "Run all but a step's last pass inside `with model.no_sync():`.",
-    "unused": "Leave find_unused_parameters out. If some parameters are never used, freeze or remove them first.",
-    "unsharded": "Give the loader a DistributedSampler, and call its set_epoch. Without one, seed each rank apart.",
-    "uneven": "Give all ranks like amounts of work: sort each step's samples by size, and deal them out in turn.",
-    "turns": "Look for what stalls each rank now and then: a slow sample, the disk, or too few cores.",
-    "data_parallel": "Use DistributedDataParallel, with a process for each GPU.",
-}
-PAUSES = ("validation", "checkpoint")  # they are no part of the step, so their shares are of an epoch
-_OF_LEVER = {
-    "detect_anomaly": "anomaly",
-    "gc_freeze": "collection",
-    "batched_fetch": "rows",
-    "cudnn_benchmark": "shapes",
-    "no_sync": "nosync",
-    "static_graph": "unused",
-}
-_ALONE = "does this, while the others wait."
+PAUSES = {"validation": "validation", "metric": "validation", "checkpoint": "checkpoint"}  # by kind, the pause it is in
+OF_MEMORY = ("cycle", "leak")  # they take none of the step, but may end the training
 _OF_PART = {Part.COMPILING: "recompile", Part.OTHER: "line"}
 _OF_CODE = {"reads": r"\.(item|cpu|tolist|numpy)\(", "transfer": r"\.(to|cuda)\("}
-_MOSTLY, _MUCH, _LEAST_SHARE = 0.5, 0.2, 0.1
+_MOSTLY, _MUCH, _LEAST_SHARE = 0.5, 0.2, 0.1  # some 160 samples give a share to within 7 points
 _LEAST_WEIGHT = 0.25  # a share times its milliseconds, since in a very short step every line has some share
 _LEAST_READS = 0.06  # the same for reads of tensors, a known fault that grows on a GPU
 
@@ -70,6 +33,7 @@ class Cause:
     gain: float | None = None
     gain_measured: bool = False
     detail: str | None = None
+    is_alone: bool = False  # only its rank does this work
 
 
 def find(
@@ -82,7 +46,7 @@ def find(
     found = [_if_alone(cause, lines, profiles) for cause in found if _matters(cause, trial)]
     first = min(profiles)
     of_ranks = [cause for cause in _of_ranks(first, profiles[first], trial) if _matters(cause, trial)]
-    awaited = {straggler, *(cause.rank for cause in found if _ALONE in (cause.detail or ""))} - {None}
+    awaited = {straggler, *(cause.rank for cause in found if cause.is_alone)} - {None}
     is_uneven = any(cause.kind == "uneven" for cause in of_ranks)
     # The other ranks only wait in their exchanges.
     found = [cause for cause in found if cause.kind != "exchange" or not (is_uneven or awaited - {cause.rank})]
@@ -97,9 +61,12 @@ def find(
     for pattern in _patterns(steps, trial):
         found = _explained(pattern, found)
     found = [replace(cause, gain=cause.gain or _bound(cause.share)) for cause in found]
-    found = [replace(cause, gain=None) if cause.gain == math.inf else cause for cause in found]
+    found = [
+        replace(cause, gain=None) if cause.gain == math.inf or cause.kind in OF_MEMORY else cause for cause in found
+    ]
     stepping = trial["step_ms"] / _whole_ms(trial)
-    return sorted(found, key=lambda cause: -cause.share * (1 if cause.kind in PAUSES else stepping))
+    weights = dict.fromkeys(PAUSES, 1.0)
+    return sorted(found, key=lambda each: (each.kind not in OF_MEMORY, -each.share * weights.get(each.kind, stepping)))
 
 
 def _of_ranks(rank: int, profile: Any, trial: Mapping[str, Any]) -> Iterator[Cause]:
@@ -119,10 +86,10 @@ def _of_ranks(rank: int, profile: Any, trial: Mapping[str, Any]) -> Iterator[Cau
 def _if_alone(cause: Cause, lines: Mapping[int, pd.DataFrame], profiles: Mapping[int, Any]) -> Cause:
     """Says so if only its rank does this work, as with logging or validation on the first."""
     others = [rank for rank in profiles if rank != cause.rank]
-    if not others or cause.gain_measured or cause.kind == "exchange":
+    if not others or cause.gain_measured or cause.kind in ("exchange", *OF_MEMORY):
         return cause
     if cause.kind in PAUSES:
-        own, *theirs = (profiles[rank]["pauses_s"][cause.kind] or 0 for rank in (cause.rank, *others))
+        own, *theirs = (profiles[rank]["pauses_s"][PAUSES[cause.kind]] or 0 for rank in (cause.rank, *others))
     else:
         own, *theirs = (
             lines[rank].loc[(lines[rank]["file"] == cause.file) & (lines[rank]["line"] == cause.line), "ms"].sum()
@@ -131,11 +98,12 @@ def _if_alone(cause: Cause, lines: Mapping[int, pd.DataFrame], profiles: Mapping
     if max(theirs) >= own / 10:
         return cause
     advice = " Give each rank a share of it." if cause.kind == "validation" else ""
-    return replace(cause, detail=" ".join(filter(None, [cause.detail, f"Only rank {cause.rank} {_ALONE}{advice}"])))
+    alone = f"Only rank {cause.rank} does this, while the others wait.{advice}"
+    return replace(cause, detail=" ".join(filter(None, [cause.detail, alone])), is_alone=True)
 
 
 def _whole_ms(trial: Mapping[str, Any]) -> float:
-    return float(trial["step_ms"] + sum(trial.get(f"{kind}_ms") or 0 for kind in PAUSES))
+    return float(trial["step_ms"] + sum(trial.get(f"{kind}_ms") or 0 for kind in set(PAUSES.values())))
 
 
 def _bound(share: float) -> float:
@@ -144,6 +112,8 @@ def _bound(share: float) -> float:
 
 
 def _matters(cause: Cause, trial: Mapping[str, Any]) -> bool:
+    if cause.kind in OF_MEMORY:
+        return True
     if cause.share < (_MUCH if cause.gain_measured else _LEAST_SHARE):  # a few steps' time errs more than samples do
         return False
     least = _LEAST_READS if cause.kind == "reads" else _LEAST_WEIGHT
@@ -151,10 +121,10 @@ def _matters(cause: Cause, trial: Mapping[str, Any]) -> bool:
 
 
 def _merged(causes: list[Cause]) -> list[Cause]:
-    """One for each line: a measured one before a bound, and then the largest."""
+    """One for each line: a measured one before a bound, and then the largest. Memory is a matter apart."""
     kept: dict[Any, Cause] = {}
     for cause in sorted(causes, key=lambda cause: (not cause.gain_measured, -cause.share)):
-        kept.setdefault((cause.file, cause.line) if cause.file else cause.kind, cause)
+        kept.setdefault((cause.file, cause.line) if cause.file and cause.kind not in OF_MEMORY else cause.kind, cause)
     return sorted(kept.values(), key=lambda cause: -cause.share)
 
 
@@ -190,10 +160,10 @@ def _by_line(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
 
 def _of_line(rank: int, row: Any, share: float, most: float, profile: Any) -> Cause:
     kind, code = _OF_PART.get(row.part, Part(row.part).value), code_of(profile, row.file, row.line) or ""
-    if kind == "line":
+    call = None if pd.isna(row.call) else row.call
+    if kind == "line" and (call or "torch.").startswith(("torch.", "aten::")):  # and not another library's work
         kind = next((name for name, pattern in _OF_CODE.items() if re.search(pattern, code)), kind)
     detail = {"worker": "In the loader's workers.", "card": "Mostly in its own kernels."}.get(row.place)
-    call = None if pd.isna(row.call) else row.call
     return Cause(kind, share, rank, row.file, int(row.line), call, _bound(max(share, most)), detail=detail)
 
 
@@ -202,16 +172,22 @@ def code_of(profile: Any, file: Any, line: Any) -> str | None:
 
 
 def _by_rule(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, Any]) -> Iterator[Cause]:
-    def cause(kind: str, share: float, site: str, **more: Any) -> Cause:
-        return Cause(kind, share, rank, **profile["sites"].get(site, {}), **more)
+    def cause(kind: str, share: float, site: str | None = None, **more: Any) -> Cause:
+        more = {"detail": profile["details"].get(kind)} | more
+        return Cause(kind, share, rank, **profile["sites"].get(site or kind, {}), **more)
 
-    for axis, gain in profile["gains"].items():
-        if axis == "gc_freeze" and 1 - 1 / gain > 2 * trial["collection_share"]:  # the host sped up after the window
-            yield cause("collection", trial["collection_share"], axis)
-            continue
-        detail = f"The sampled steps had {trial['input_shapes']:.0f} shapes." if axis == "cudnn_benchmark" else None
-        yield cause(_OF_LEVER.get(axis, axis), 1 - 1 / gain, axis, gain=gain, gain_measured=True, detail=detail)
-    if trial.get("workers") and not trial.get("persistent_workers"):
+    gains = profile["gains"]
+    for kind, gain in gains.items():
+        if kind == "collection" and 1 - 1 / gain > 2 * trial["collection_share"]:  # the host sped up after the window
+            yield cause(kind, trial["collection_share"])
+        else:
+            yield cause(kind, 1 - 1 / gain, gain=gain, gain_measured=True)
+    for kind, fractions in profile["fractions"].items():
+        if kind not in gains:
+            shares = lines.groupby("part")["share"].sum()
+            yield cause(kind, sum(fraction * shares.get(part, 0) for part, fraction in fractions.items()))
+    yield from (cause(kind, 0) for kind in OF_MEMORY if kind in profile["details"])
+    if trial.get("workers") and not trial.get("persistent_workers") and "iterator" not in gains:
         most = max(trial["wait_ms"], trial["restart_ms"]) / trial["step_ms"]  # new workers' later batches are late too
         yield cause("restarts", trial["restart_ms"] / trial["step_ms"], "loader", gain=_bound(most))
     if trial.get("workers") and trial.get("batched_fetch") is False and trial.get("load_ms"):
@@ -220,16 +196,33 @@ def _by_rule(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
     if (padding := trial.get("padding_share") or 0) >= _MOSTLY:
         passes = lines[lines["part"].isin([Part.FORWARD, Part.BACKWARD])]
         passes = passes[passes["place"] == "card"] if trial["device"] == "cuda" else passes
-        yield cause(
-            "padding", padding * passes["share"].sum(), "padding", detail=f"{padding:.0%} of a batch is padding."
-        )
-    for kind in PAUSES:
-        found = cause(kind, (trial.get(f"{kind}_ms") or 0) / _whole_ms(trial), kind)
-        sampled = [row for row in profile["rows"] if row["part"] == kind and row["file"]]
-        if sampled and (kind == "validation" or not found.file):  # its site is only where it begins
-            largest = max(sampled, key=lambda row: row["ms"])
-            found = replace(found, file=largest["file"], line=largest["line"])
-        yield found
+        yield cause("padding", padding * passes["share"].sum(), detail=f"{padding:.0%} of a batch is padding.")
+    for kind in ("validation", "checkpoint"):
+        found = cause(kind, (trial.get(f"{kind}_ms") or 0) / _whole_ms(trial))
+        sampled = pd.DataFrame([row for row in profile["rows"] if row["part"] == kind and row["file"]])
+        if len(sampled) and kind == "validation":
+            yield _of_validation(found, sampled, profile["has_evaluated"])
+        else:
+            yield _at_largest(found, sampled) if len(sampled) and not found.file else found
+
+
+def _at_largest(cause: Cause, rows: pd.DataFrame) -> Cause:
+    file, line = rows.groupby(["file", "line"])["ms"].sum().idxmax()  # type: ignore[misc]
+    return replace(cause, file=file, line=int(line))
+
+
+def _of_validation(cause: Cause, rows: pd.DataFrame, has_evaluated: bool) -> Cause:
+    """Tells the model from the loader, and both from what is worked out of the model's outputs."""
+    shares = (rows.groupby("work")["ms"].sum() / rows["ms"].sum()).to_dict()
+    model, loading, rest = (shares.get(work, 0) for work in (Part.FORWARD, Part.LOADING, Part.OTHER))
+    if not has_evaluated:
+        return _at_largest(cause, rows)
+    detail = f"Of the validation, the model takes {model:.0%}, loading {loading:.0%} and other lines {rest:.0%}."
+    if rest > _MOSTLY:
+        metric = replace(cause, kind="metric", share=cause.share * rest, detail=detail)
+        return _at_largest(metric, rows[rows["work"] == Part.OTHER])
+    advice = " Give its loader workers, or prepare its samples once." if loading > _MOSTLY else ""
+    return _at_largest(replace(cause, detail=detail + advice), rows)
 
 
 def _patterns(steps: pd.DataFrame, trial: Mapping[str, Any]) -> Iterator[Cause]:

@@ -15,7 +15,7 @@ FLAGS = {
     "mixed_versions": "The repeats ran on different torch or driver versions. Run the sweep into a new folder.",
     "nonfinite_loss": "The loss was not finite, so the point cannot win. Lower the learning rate or avoid fp16.",
     "skipped_steps": "The gradient scaler skipped over a tenth of the steps, which looks fast. Try bf16.",
-    DISTURBED: "Other processes took the cores, also when it was measured again. The same command measures it anew.",
+    DISTURBED: "Other processes took the cores, so the rate may be too low. The same command measures it anew.",
     "superlinear": "It gained more than its added GPUs can explain, so the smaller point was held back by something "
     "else. Run again with a new --out.",
     "card_busy": "Another process was on the card. When it is free, run again with a new --out.",
@@ -25,7 +25,7 @@ FLAGS = {
     "workers_exceed_cores": "There were more loader workers than cores. Use fewer.",
     "ranks_exceed_cores": "There were more ranks than cores. Use fewer.",
     "unused_parameters": "DDP had to search for unused parameters at each step. Freeze or remove them.",
-    "memory_growing": "Memory rose throughout the window. Look for tensors kept from step to step.",
+    "memory_growing": "Memory rose steadily. Look for tensors kept from step to step.",
     "straggler": "One rank keeps the others waiting. Check the card and data of `straggler_rank`.",
     "same_batches": "Ranks trained on the same batches, whose samples count once. Give the loader a "
     "DistributedSampler, or each rank a seed of its own.",

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from scalesweep.vocabulary.parts import EXPECTED, Part
+from scalesweep.trainables.vocabulary.parts import EXPECTED, Part
 
 _COLUMNS = ["file", "line", "function", "part", "place", "module", "call", "ms"]
 _BOUNDS = ["most_ms", "limit_ms"]

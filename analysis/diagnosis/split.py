@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from scalesweep.analysis.diagnosis.flags import DISTURBED
+
 PARTS = ("input", "transfer", "host", "compute", "communication")
 
 
@@ -22,7 +24,10 @@ def diagnose(trials: pd.DataFrame) -> pd.DataFrame:
     cured = np.fmax(step - parts.max(axis=1), (loading + trials["restart_ms"]).mask(by_input)).clip(upper=step)
 
     cause = pd.Series(np.where(trials["load_cpu_ms"] < 0.5 * trials["load_ms"], "storage", "decoding"), trials.index)
-    cause = cause.where(trials["load_ms"].notna()).mask(trials["restart_ms"] > 0.5 * parts["input"], "restarts")
+    is_doubtful = (cause == "storage") & trials["flags"].fillna("").str.contains(DISTURBED)
+    cause = cause.where(trials["load_ms"].notna() & ~is_doubtful).mask(
+        trials["restart_ms"] > 0.5 * parts["input"], "restarts"
+    )
     return parts.div(step, axis=0).assign(
         bottleneck=bottleneck,
         headroom=(step / cured).where(known & (cured > 0.01 * step)),
@@ -38,7 +43,8 @@ def _parts(trials: pd.DataFrame) -> pd.DataFrame:
     # And without workers to compete for the cores, input costs no more than the wait: the rest is the host's drift.
     unaided = (trials["workers"].fillna(0) == 0).astype(bool)
     least = (step - trials["wait_ms"] - trials["restart_ms"]).where(unaided, 0)
-    fed = np.minimum(np.maximum(replayed, least), step)
+    # On a CPU no queued kernel can hide the wait, so input costs no less than that either.
+    fed = np.minimum(np.maximum(replayed, least), step - trials["wait_ms"].where(on_cpu, 0))
     placed = fed * np.minimum(trials["replay_device_ms"] / replayed, 1)
 
     # Batches that come from no DataLoader cannot be replayed, so making and moving them is part of the host's time.

@@ -9,8 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.fs
 
-from scalesweep.vocabulary.errors import InputError
-from scalesweep.vocabulary.secrets import redact
+from scalesweep.trainables.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.secrets import redact
 
 
 def _impatient(uri: str) -> str:

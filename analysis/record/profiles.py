@@ -9,10 +9,11 @@ import pandas as pd
 import pyarrow as pa
 
 from scalesweep.analysis.diagnosis import causes, lines
+from scalesweep.analysis.diagnosis.remedies import REMEDIES
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import FINDINGS_SCHEMA, LINES_SCHEMA, Row
 from scalesweep.analysis.record.store import Store
-from scalesweep.vocabulary.secrets import redact
+from scalesweep.trainables.vocabulary.secrets import redact
 
 FINDINGS, LINES = "findings.parquet", "lines.parquet"
 LANES = ("line", "operator", "card")
@@ -52,7 +53,7 @@ def examine(row: Row, by_rank: Mapping[int, Any], steps: pd.DataFrame) -> dict[s
             where = {"pid": rank, "tid": 10 * rank + LANES.index(lane) + 1, "cat": lane}
             events.append({"ph": "X", "name": name[:200], "ts": 1000 * start, "dur": 1000 * ms} | where)
     ours = {
-        "findings": [placed(asdict(cause) | {"fix": causes.FIXES[cause.kind]}) for cause in found],
+        "findings": [placed(asdict(cause) | {"fix": REMEDIES[cause.kind].fix}) for cause in found],
         "lines": [placed(each | {"rank": rank}) for rank in shared for each in shared[rank].to_dict("records")],
         "rank": shown,
         "source": by_rank[shown]["source"],

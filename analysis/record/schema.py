@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from scalesweep.vocabulary.axes import AXES, ENV, PARAM, spell
+from scalesweep.trainables.vocabulary.axes import AXES, ENV, PARAM, spell
 
 THREADS_SET = "threads_set"  # a column only where the grid has `threads`, which otherwise just follows from `gpus`
 
@@ -39,7 +39,7 @@ FIGURES: Columns = {
     "peak_memory_gib": (float, "steady peak of the fullest rank: tensors on the card, or resident memory on CPU"),
     "warmup_peak_memory_gib": (float, "the same during warm-up"),
     "card_memory_gib": (float, "the card's capacity"),
-    "memory_growth_mib_per_s": (float, "set when memory rose throughout the window"),
+    "memory_growth_mib_per_s": (float, "set when memory rose throughout the window, or a long warm-up"),
     "busy_cores": (float, "that each rank and its loader workers kept busy in the window"),
     "other_cores": (float, "that all other processes did, Ray's and scalesweep's among them, on the busiest node"),
     "other_card_gib": (float, "memory that was in use on the card before the trial began"),
@@ -147,7 +147,7 @@ _PLACE: Columns = {
 }
 FINDING: Columns = {
     **_PLACE,
-    "kind": (str, "one of the kinds above"),
+    "kind": (str, "see the remedies"),
     "share": (float, "of the step; for validation and checkpoints, of the step with its pauses"),
     "fix": (str, "what to change"),
     "gain": (float, "how many times faster the training becomes"),
@@ -159,7 +159,7 @@ LINE: Columns = {
     "function": (str, "that holds the line"),
     "place": (str, "`main` or `worker` for the host's time, which on a GPU is time that the card sat idle; or `card`"),
     "part": (str, "`forward`, `backward`, `optimizer` and `batching` are expected work; the rest can be findings"),
-    "module": (str, "on the card, the module that the kernels belong to"),
+    "module": (str, "that the kernels, the backward pass or the update belong to"),
     "ms": (float, "of each step"),
     "share": (float, "of the step"),
 }

@@ -18,8 +18,8 @@ import pyarrow.parquet as pq
 
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import STEPS_SCHEMA, Row, trials_table
-from scalesweep.vocabulary.errors import InputError
-from scalesweep.vocabulary.recipe import FORMAT_VERSION
+from scalesweep.trainables.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.recipe import FORMAT_VERSION
 
 TRIALS, SUMMARY, STEPS, REPORT = "trials.parquet", "summary.parquet", "steps.parquet", "report.html"
 PREDICTIONS = "predictions.parquet"

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import LOSSES_SCHEMA, Row
 from scalesweep.analysis.record.store import Store
-from scalesweep.vocabulary.errors import InputError
-from scalesweep.vocabulary.recipe import RECIPE, Recipe
+from scalesweep.trainables.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.recipe import RECIPE, Recipe
 
 LOSSES = "losses.parquet"
 AS_IT_IS = "as it is"  # the settings of the script's own curves

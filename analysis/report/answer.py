@@ -5,14 +5,16 @@ from typing import Any
 
 import pandas as pd
 
-from scalesweep.analysis.diagnosis import advice
+from scalesweep.analysis.diagnosis import remedies
 from scalesweep.analysis.diagnosis.flags import DISTURBED, SEARCH, has, sound
+from scalesweep.analysis.diagnosis.split import PARTS
 from scalesweep.analysis.record.store import Manifest
 from scalesweep.analysis.report import digits
+from scalesweep.analysis.report.findings import Focus
 from scalesweep.analysis.scale.series import MOST_EFFICIENT, WORTHWHILE, scaling
 from scalesweep.analysis.stats import intervals
 from scalesweep.analysis.stats.influence import labels, swept
-from scalesweep.vocabulary.axes import BATCH_AXES
+from scalesweep.trainables.vocabulary.axes import AXES, BATCH_AXES, effect, spell
 
 _CAUSES = {"storage": "waiting for storage", "decoding": "decoding samples", "restarts": "restarting each epoch"}
 
@@ -26,8 +28,8 @@ def best_point(summary: pd.DataFrame, manifest: Manifest) -> str | None:
     return next(iter(_ranked(summary, manifest)["point"]), None)
 
 
-def answer(summary: pd.DataFrame, manifest: Manifest, causes: dict[str, str] | None = None) -> dict[str, str]:
-    """Sentences by heading, in reading order. `causes` are those of the best point."""
+def answer(summary: pd.DataFrame, manifest: Manifest, focus: Focus | None = None) -> dict[str, str]:
+    """Sentences by heading, in reading order. `focus` is on the best point."""
     points = _ranked(summary, manifest).assign(label=lambda frame: labels(frame, swept(summary)))
     if points.empty:
         return {"No answer": "No point gave a figure to choose by. The reasons are below."}
@@ -56,9 +58,9 @@ def answer(summary: pd.DataFrame, manifest: Manifest, causes: dict[str, str] | N
     found |= with_pauses(best)
     if best["bottleneck"]:
         found["Limit"] = _limit(best)
-    found |= causes or {}
-    if best["bottleneck"] and "Cause 1" not in found:
-        found["Next"] = advice.next_step(best, summary, manifest.scripted)
+    found |= focus.sentences() if focus else {}
+    if best["bottleneck"] and (focus is None or focus.findings.empty):
+        found["Next"] = _next(best, summary, manifest.scripted)
     if trend := _trend(summary, best["point"]):
         found["Scaling"] = trend
     if manifest.price_per_gpu_hour is not None:
@@ -157,6 +159,25 @@ def _limit(point: Any) -> str:
     if point["memory_growth_mib_per_s"] > 0:
         text += f". Memory grows by {digits.number(point['memory_growth_mib_per_s'], 2)} MiB/s"
     return f"{text}."
+
+
+def _next(point: Any, summary: pd.DataFrame, scripted: bool) -> str:
+    """The first change for the point's bottleneck that the sweep has not tried."""
+    row = {name: None if pd.isna(value) else value for name, value in point.items()}
+    shares = {part: (row[f"{part}_ms"] or 0) / row["step_ms"] for part in PARTS}
+    step = remedies.Step(row, shares, row["input_cause"], row["workers_needed"], row)
+    # Python's work overlaps the kernels. If the card idles this much even so, faster kernels may gain nothing.
+    idles = row["bottleneck"] == "compute" and shares["host"] > (shares["host"] + shares["compute"]) / 4
+    opening = "The card often waits for Python, so a faster card or precision may gain little. " if idles else ""
+    cause = "host" if idles else row["bottleneck"]
+    for change in remedies.changes(step, cause):
+        axis, value = next(iter(change.settings.items()))
+        is_tried = summary[axis].isin([value]).any()
+        if not (is_tried or change.after or change.refusal or (scripted and not AXES[axis].outside)):
+            text = f"{opening}Run again with --set grid.{axis}={spell(value)}, which {effect(axis, value)}."
+            is_unseen = axis == "batch_per_gpu" and scripted and not row["data"]
+            return text + " Pass it to the script as {batch_per_gpu}, with a new --out." * is_unseen
+    return opening + remedies.REMEDIES[cause].fix
 
 
 def _trend(summary: pd.DataFrame, point: str) -> str:

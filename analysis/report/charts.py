@@ -20,7 +20,7 @@ from scalesweep.analysis.record.tuning import AS_IT_IS
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.scale.series import scaling
 from scalesweep.analysis.stats.influence import labels, swept
-from scalesweep.vocabulary.axes import BATCH_AXES
+from scalesweep.trainables.vocabulary.axes import BATCH_AXES
 
 _SERIES, _BARS, _SPANS = 6, 12, 600
 # Okabe and Ito's, safe for colour blindness.

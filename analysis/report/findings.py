@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from scalesweep.analysis.diagnosis.causes import PAUSES
+from scalesweep.analysis.diagnosis.causes import OF_MEMORY, PAUSES
 from scalesweep.analysis.record.profiles import read_trace, trace_name
 from scalesweep.analysis.record.store import Store
 from scalesweep.analysis.report import digits
@@ -80,15 +80,17 @@ def where(finding: Any) -> str:
 
 
 def _gain(finding: Any) -> str:
+    if finding.kind in OF_MEMORY:
+        return ""
     if pd.isna(finding.gain):
         return "possibly over 10x"
     return f"{finding.gain:.1f}x, measured" if finding.gain_measured else f"at most {finding.gain:.1f}x"
 
 
 def _sentence(finding: Any) -> str:
-    text = (
-        f"{where(finding)}, {digits.percent(finding.share)} of {'an epoch' if finding.kind in PAUSES else 'the step'}"
-    )
+    whole = "an epoch" if finding.kind in PAUSES else "the step"
+    cost = "memory" if finding.kind in OF_MEMORY else f"{digits.percent(finding.share)} of {whole}"
+    text = f"{where(finding)}, {cost}"
     if pd.notna(finding.call):
         text += f", in {finding.call}"
     if finding.rank:

@@ -12,7 +12,7 @@ from scalesweep.analysis.report import charts, digits, forecast, recipe, tables
 from scalesweep.analysis.report.findings import Focus
 from scalesweep.analysis.report.findings import table as findings_table
 from scalesweep.analysis.scale.prediction import Model
-from scalesweep.vocabulary.recipe import Recipe
+from scalesweep.trainables.vocabulary.recipe import Recipe
 
 
 def render(

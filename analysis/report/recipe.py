@@ -8,11 +8,12 @@ import pandas as pd
 from scalesweep.analysis.record.store import Store
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.report.answer import limit_of, with_pauses
-from scalesweep.vocabulary.axes import label
-from scalesweep.vocabulary.recipe import Recipe
+from scalesweep.analysis.report.findings import Focus
+from scalesweep.trainables.vocabulary.axes import label
+from scalesweep.trainables.vocabulary.recipe import Recipe
 
 
-def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, causes: dict[str, str]) -> dict[str, str]:
+def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | None) -> dict[str, str]:
     """Sentences by heading, in reading order."""
     chosen = summary[(summary["point"] == recipe.point) & (summary["status"] == "ok")]
     place = "CPU ranks, not GPUs" if recipe.device == "cpu" else chosen["card"].iloc[0]
@@ -37,7 +38,7 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, causes: dict[str
         found["Caution"] = " ".join(recipe.cautions)
     if limit := limit_of(chosen.iloc[0]):
         found["Limit"] = limit
-    found |= with_pauses(chosen.iloc[0]) | causes
+    found |= with_pauses(chosen.iloc[0]) | (focus.sentences() if focus else {})
     if recipe.untried and recipe.budget_needed_s:
         untried, minutes = "; ".join(map(label, recipe.untried)), math.ceil(recipe.budget_needed_s / 60)
         found["Out of time"] = f"Not tried: {untried}. The same command with --budget {minutes}m goes on from here."

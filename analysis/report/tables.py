@@ -4,7 +4,7 @@ import pandas as pd
 
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.stats.influence import effects, labels, settings_of, swept
-from scalesweep.vocabulary.axes import PARAM, spell
+from scalesweep.trainables.vocabulary.axes import PARAM, spell
 
 
 def ranking(summary: pd.DataFrame) -> pd.DataFrame:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 from scipy.optimize import least_squares
+from scipy.special import stdtrit
 
 from scalesweep.analysis.scale.links import MIB, Links, resolve
 from scalesweep.analysis.scale.step import Estimate, Step, estimate, parts, usual_buckets
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 
 # What is believed before any step is seen, and how firmly: log bandwidth, crowding and sharing.
 _WITHIN = np.array([np.log(5e9), 0.02, 0]), np.array([1.5, 0.003, 1e-3])
@@ -85,7 +85,7 @@ def _fit(links: Links, place: str, rows: pd.DataFrame) -> Links:
     values = min(fits, key=lambda fit: fit.cost).x
     # A new model differs from these as they do from each other, and the fewer they are, the less that is known.
     own = values[len(values) - len(sizes) :]
-    unseen = stats.t.ppf(0.95, len(own) - 1) * own.std(ddof=1) * np.sqrt(1 + 1 / len(own)) if len(own) > 1 else 0
+    unseen = stdtrit(len(own) - 1, 0.95) * own.std(ddof=1) * np.sqrt(1 + 1 / len(own)) if len(own) > 1 else 0
     unseen = min(unseen, np.log(getattr(links, place).doubt))
     for power in _WIDER:
         fitted = build(values, _DOUBT**power)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field
 
-from scalesweep.vocabulary.errors import InputError, suggest
+from scalesweep.trainables.vocabulary.errors import InputError, suggest
 
 MIB = 2**20
 CROWDING = 0.02  # what compute grows by at each doubling of the GPUs

@@ -17,8 +17,8 @@ from scalesweep.analysis.scale import trend
 from scalesweep.analysis.scale.links import MIB, Links, resolve
 from scalesweep.analysis.scale.series import worthwhile
 from scalesweep.analysis.scale.step import Estimate, Step, estimate, usual_buckets
-from scalesweep.vocabulary.axes import BATCH_AXES
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.axes import BATCH_AXES
+from scalesweep.trainables.vocabulary.errors import InputError
 
 COLUMNS = ["gpus", "samples_per_s", "samples_per_s_low", "samples_per_s_high", "predicted", "nodes", "limit"]
 _GPUS_PER_NODE, _MOST_GPUS = 8, 2**20

@@ -8,7 +8,7 @@ import pandas as pd
 
 from scalesweep.analysis.record.schema import setting_names
 from scalesweep.analysis.stats import intervals
-from scalesweep.vocabulary.axes import AXES, BATCH_AXES, label
+from scalesweep.trainables.vocabulary.axes import AXES, BATCH_AXES, label
 
 HELD = {"strong": "global_batch", "weak": "batch_per_gpu"}
 GAINS = ["baseline_gpus", "speedup", "speedup_low", "speedup_high", "efficiency", "efficiency_low", "efficiency_high"]

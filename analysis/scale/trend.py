@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 
 _USUAL_LOSS = 0.02  # per doubling, up to 8 GPUs
 _LARGE_LOSS = 0.04  # per doubling beyond 8

@@ -7,8 +7,8 @@ from scalesweep.analysis.diagnosis.split import PARTS
 from scalesweep.analysis.record.schema import ENVIRONMENT, setting_names
 from scalesweep.analysis.stats import intervals
 from scalesweep.analysis.stats.influence import labels, swept, verdict
-from scalesweep.vocabulary.axes import AXES
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.errors import InputError
 
 _SAMPLING = 0.2  # of a step: over three standard errors of the difference between two shares from 160 samples
 _BLAME = {

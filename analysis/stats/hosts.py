@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy.special import stdtrit
 
 _SLOWER = 0.9  # hosts of one kind differ by less
 
@@ -21,6 +21,6 @@ def slowest(trials: pd.DataFrame) -> tuple[str, float] | None:
         is_there = centred((alone["host"] == host).astype(float))
         effect = (is_there @ rates) / (is_there @ is_there)
         error = np.sqrt(((rates - effect * is_there) ** 2).sum() / free / (is_there @ is_there))
-        if np.exp(effect) < _SLOWER and effect + stats.t.ppf(1 - 0.05 / len(hosts), free) * error < 0:
+        if np.exp(effect) < _SLOWER and effect + stdtrit(free, 1 - 0.05 / len(hosts)) * error < 0:
             found.append((float(np.exp(effect)), str(host)))
     return min(found)[::-1] if found else None

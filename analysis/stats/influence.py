@@ -8,7 +8,7 @@ import pandas as pd
 from scalesweep.analysis.diagnosis.flags import sound
 from scalesweep.analysis.record.schema import setting_names
 from scalesweep.analysis.stats import intervals
-from scalesweep.vocabulary.axes import BATCH_AXES, ENV, PARAM, label, spell
+from scalesweep.trainables.vocabulary.axes import BATCH_AXES, ENV, PARAM, label, spell
 
 _COLUMNS = ["axis", "value", "against", "pairs", "ratio", "ratio_low", "ratio_high", "verdict", "depends_on", "detail"]
 _INTERACTION = 1.05  # effects closer than this are not worth telling apart, however certain

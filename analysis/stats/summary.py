@@ -12,7 +12,7 @@ from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, THRE
 from scalesweep.analysis.record.store import Store
 from scalesweep.analysis.scale import series
 from scalesweep.analysis.stats import hosts, intervals
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 
 _STATUS_ORDER = ["ok", "oom", "failed", "timeout", "skipped", "pruned"]
 _WORTH_KNOWING = 1.05
@@ -102,7 +102,9 @@ def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> 
     points["slow_host_ratio"] = np.where(ran_there, ratio, np.nan)
     points["flags"] = _flags(trials, points)
     environment = [name for name in ENVIRONMENT if name not in points]
-    points = points.join(best.groupby("key")[environment].first()).join(measured[[*PROBES, "cause", "buckets"]].first())
+    points = points.join(best.groupby("key")[environment].first()).join(
+        measured[[*PROBES, "cause", "buckets", "inert_axes"]].first()
+    )
     points = points.join(series.own_gains(points))
     superlinear = points["efficiency"] > series.MOST_EFFICIENT
     points.loc[superlinear, "flags"] = (points.loc[superlinear, "flags"] + ",superlinear").str.lstrip(",")

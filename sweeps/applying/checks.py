@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from scalesweep.sweeps.config import values
-from scalesweep.trainables.job import APPLY, Invalid, Job
 from scalesweep.trainables.process import cards
-from scalesweep.vocabulary.axes import AXES, ENV, label
-from scalesweep.vocabulary.errors import InputError, suggest
-from scalesweep.vocabulary.recipe import Recipe
+from scalesweep.trainables.vocabulary.axes import AXES, ENV, label
+from scalesweep.trainables.vocabulary.errors import InputError, suggest
+from scalesweep.trainables.vocabulary.job import APPLY, Invalid, Job
+from scalesweep.trainables.vocabulary.recipe import Recipe
 
 OF_THE_LAUNCH = {"gpus": 1, "nodes": None, "accelerator": None, "strategy": None}  # the command's own business
 _NOT_LEVERS = (*OF_THE_LAUNCH, "global_batch", "accumulate", "read_loss")

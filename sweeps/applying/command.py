@@ -14,11 +14,11 @@ from scalesweep.analysis.record.tuning import load_recipe
 from scalesweep.sweeps.applying import checks
 from scalesweep.sweeps.cli.terminal import say
 from scalesweep.sweeps.config import command, launchers, target
-from scalesweep.trainables.job import TERMINAL, WRAPPED, Brief, Job, Seat
 from scalesweep.trainables.process.foreground import Foreground
-from scalesweep.vocabulary.axes import AXES, BATCH_AXES, PARAM
-from scalesweep.vocabulary.errors import InputError, SweepError
-from scalesweep.vocabulary.recipe import RECIPE, Recipe
+from scalesweep.trainables.vocabulary.axes import AXES, BATCH_AXES, PARAM
+from scalesweep.trainables.vocabulary.errors import InputError, SweepError
+from scalesweep.trainables.vocabulary.job import TERMINAL, WRAPPED, Job, NodeShare, RankSetup
+from scalesweep.trainables.vocabulary.recipe import RECIPE, Recipe
 
 _SHUT_OUT = (
     "No training step was seen, so the recipe was not applied. Levers enter through PYTHONPATH: let the command's "
@@ -64,7 +64,7 @@ def _say(*lines: str) -> None:
 @contextlib.contextmanager
 def _here(job: Job) -> Iterator[Foreground]:
     with tempfile.TemporaryDirectory(prefix="scalesweep-", ignore_cleanup_errors=True) as mailbox:
-        yield Foreground(Brief(job, Seat(), 0, mailbox))
+        yield Foreground(RankSetup(job, NodeShare(), 0, mailbox))
 
 
 def _on_cluster(address: str, recipe: Recipe, job: Job) -> contextlib.AbstractContextManager[Any]:

@@ -10,10 +10,10 @@ from typing import Any
 from scalesweep.sweeps.applying import checks
 from scalesweep.sweeps.config import target
 from scalesweep.trainables.hooks.patcher import Patches
-from scalesweep.trainables.job import Brief, Job
 from scalesweep.trainables.process import boot
-from scalesweep.vocabulary.errors import InputError
-from scalesweep.vocabulary.recipe import RECIPE, Recipe
+from scalesweep.trainables.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.job import Job, RankSetup
+from scalesweep.trainables.vocabulary.recipe import RECIPE, Recipe
 
 _patches = Patches()  # of the latest call; a notebook's cell may be run again
 
@@ -25,11 +25,11 @@ def apply(path: str | os.PathLike[str], beside: Path) -> None:
     if file is None:
         raise InputError(f"There is no recipe at {places[0].absolute()}. Copy {RECIPE} there from `tune`'s results.")
     recipe = Recipe.parse(file.read_bytes(), str(file))
-    if Brief.VARIABLE in os.environ and Brief.inherited().job.guarded:
+    if RankSetup.VARIABLE in os.environ and RankSetup.inherited().job.guarded:
         return  # `tune` starts from the script as it is, and the `apply` command has a recipe of its own
     job = checks.job_of(recipe, str(file))
     checks.require_card(recipe)
-    if Brief.VARIABLE in os.environ:
+    if RankSetup.VARIABLE in os.environ:
         boot.adopt(checks.levers_of(job))
         return
     _patches.close()

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from scalesweep.sweeps.cli import preparing, reading, running, terminal
-from scalesweep.vocabulary.errors import InputError, SweepError
+from scalesweep.trainables.vocabulary.errors import InputError, SweepError
 
 _INTERRUPTED = 130
 

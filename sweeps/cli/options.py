@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from scalesweep.sweeps.config import spec
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 
 Target = Annotated[
     list[str],

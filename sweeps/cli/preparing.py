@@ -8,8 +8,8 @@ import typer
 from scalesweep.sweeps.cli import terminal
 from scalesweep.sweeps.cli.options import Set, Target, load_sweep
 from scalesweep.sweeps.config import grid
-from scalesweep.vocabulary.axes import PARAM, spell
-from scalesweep.vocabulary.secrets import masked
+from scalesweep.trainables.vocabulary.axes import PARAM, spell
+from scalesweep.trainables.vocabulary.secrets import masked
 
 _PLANNED_ROWS = 200
 # The least and the most seconds.

@@ -8,8 +8,8 @@ import typer
 from scalesweep.sweeps.cli import terminal
 from scalesweep.sweeps.cli.options import Results
 from scalesweep.sweeps.config import values
-from scalesweep.vocabulary.axes import AXES
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.errors import InputError
 
 _COMPARED_ROWS, _CANNOT_TELL = 200, 3
 

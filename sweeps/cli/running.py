@@ -10,7 +10,7 @@ import typer
 from scalesweep.sweeps.cli import terminal
 from scalesweep.sweeps.cli.options import Address, Device, InPlace, Mlflow, Out, Set, SideEffects, Target, load_sweep
 from scalesweep.sweeps.config import freedom, spec
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 
 
 def tune(

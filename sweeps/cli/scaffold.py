@@ -9,7 +9,7 @@ from pathlib import Path
 from wheel.wheelfile import WheelFile
 
 from scalesweep import analysis, sweeps, trainables, vocabulary
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 
 _FOLDERS = {
     package.__name__: Path(str(package.__file__)).parent for package in (analysis, sweeps, trainables, vocabulary)

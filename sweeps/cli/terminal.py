@@ -10,13 +10,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from scalesweep.vocabulary.secrets import redact
+from scalesweep.trainables.vocabulary.secrets import redact
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from scalesweep.sweeps.tracking.publish import Result
-    from scalesweep.vocabulary.recipe import Recipe
+    from scalesweep.trainables.vocabulary.recipe import Recipe
 
 _ROWS, _FAILURES = 20, 10
 

@@ -11,8 +11,8 @@ from typing import Any
 from scalesweep.sweeps.config import launchers, values
 from scalesweep.sweeps.config.target import Params, Target, existing, module_file, reached, syntax
 from scalesweep.trainables.process import notebook
-from scalesweep.vocabulary.axes import AXES, BATCH_AXES, DEFAULT_BATCH_PER_GPU, PARAM, Settings, spell
-from scalesweep.vocabulary.errors import InputError, suggest
+from scalesweep.trainables.vocabulary.axes import AXES, BATCH_AXES, DEFAULT_BATCH_PER_GPU, PARAM, Settings, spell
+from scalesweep.trainables.vocabulary.errors import InputError, suggest
 
 _PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([A-Za-z_]\w*)\}")  # {{name}} is a literal {name}
 _SHELL = {"|", "||", "&&", ";", "&", ">", ">>", "<", "2>", "2>&1"}

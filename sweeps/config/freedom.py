@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from scalesweep.sweeps.config.grid import MAX, Point
-from scalesweep.vocabulary.axes import AXES, FEED_AXES
-from scalesweep.vocabulary.errors import InputError
-from scalesweep.vocabulary.secrets import masked
+from scalesweep.trainables.vocabulary.axes import AXES, FEED_AXES
+from scalesweep.trainables.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.secrets import masked
 
 if TYPE_CHECKING:
     from scalesweep.sweeps.config.spec import Sweep
@@ -72,7 +72,7 @@ def permitted(sweep: Sweep, settings: dict[str, Any]) -> dict[str, Any]:
     """What may be tried of these. Without the first, which is the lever, nothing."""
 
     def is_free(name: str) -> bool:
-        if name in sweep.forbid:
+        if name in sweep.forbid or name not in LEVERS:
             return False
         if name in ALTERING:
             return ALTERING[name] in sweep.allow and len(sweep.given.get(name, ())) <= 1

@@ -9,9 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from scalesweep.vocabulary.axes import AXES, BATCH_AXES, DEFAULT_BATCH_PER_GPU, ENV, FEED_AXES, PARAM, Settings, label
-from scalesweep.vocabulary.errors import InputError
-from scalesweep.vocabulary.secrets import masked
+from scalesweep.trainables.vocabulary.axes import (
+    AXES,
+    BATCH_AXES,
+    DEFAULT_BATCH_PER_GPU,
+    ENV,
+    FEED_AXES,
+    PARAM,
+    Settings,
+    label,
+)
+from scalesweep.trainables.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.secrets import masked
 
 MAX_TRIALS = 100_000
 MAX = "max"  # a batch_per_gpu that is found by trying

@@ -4,8 +4,8 @@ import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
-from scalesweep.trainables.job import RANKED, SPAWNS
-from scalesweep.vocabulary.errors import InputError, suggest
+from scalesweep.trainables.vocabulary.errors import InputError, suggest
+from scalesweep.trainables.vocabulary.job import RANKED, SPAWNS
 
 _TORCHRUN_PROGRAMS = {"-m": ["python", "-m"], "--module": ["python", "-m"], "--no-python": [], "--run-path": ["python"]}
 _TORCHRUN_SWITCHES = ("--standalone", "--use-env")

@@ -14,10 +14,10 @@ from pydantic import BeforeValidator, Field
 
 from scalesweep.sweeps.config import command, freedom, grid, target, values, yaml_text
 from scalesweep.sweeps.config.grid import Point
-from scalesweep.trainables.job import Job, Measure
-from scalesweep.vocabulary.axes import AXES, PARAM
-from scalesweep.vocabulary.errors import InputError, suggest
-from scalesweep.vocabulary.secrets import remember
+from scalesweep.trainables.vocabulary.axes import AXES, PARAM
+from scalesweep.trainables.vocabulary.errors import InputError, suggest
+from scalesweep.trainables.vocabulary.job import Job, Measure
+from scalesweep.trainables.vocabulary.secrets import remember
 
 STUDIES = Path(__file__).parents[1] / "studies"
 

@@ -17,8 +17,8 @@ import pydantic
 
 import scalesweep.trainables
 from scalesweep.trainables.process import notebook
-from scalesweep.vocabulary.axes import BATCH_AXES
-from scalesweep.vocabulary.errors import InputError, suggest
+from scalesweep.trainables.vocabulary.axes import BATCH_AXES
+from scalesweep.trainables.vocabulary.errors import InputError, suggest
 
 _SHIPPED = Path(scalesweep.trainables.__file__).with_name("workloads")
 _PACKAGE = "scalesweep.trainables.workloads"

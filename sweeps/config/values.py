@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from scalesweep.sweeps.config import grid
-from scalesweep.vocabulary.axes import AXES, ENV, PARAM, Axis, spell
-from scalesweep.vocabulary.errors import InputError, suggest
+from scalesweep.trainables.vocabulary.axes import AXES, ENV, PARAM, Axis, spell
+from scalesweep.trainables.vocabulary.errors import InputError, suggest
 
 _SWITCH = TypeAdapter(bool)
 _COUNT = TypeAdapter[int](Annotated[int, Field(lt=2**31)])

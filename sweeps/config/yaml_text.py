@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 
 _TAG = "tag:yaml.org,2002:"
 _MOST_BYTES = 2**18

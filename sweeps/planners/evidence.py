@@ -9,7 +9,7 @@ from typing import Any
 from scalesweep.sweeps.config import grid
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.planners.schedule import Row
-from scalesweep.vocabulary.axes import BATCH_AXES, FEED_AXES, LOADER_AXES, label
+from scalesweep.trainables.vocabulary.axes import BATCH_AXES, FEED_AXES, LOADER_AXES, label
 
 _DEVICE: tuple[str, ...] = ("precision", "cudnn_benchmark", "channels_last", "compile", "read_loss", "sync_batchnorm")
 _DEVICE += ("fused_optimizer", "cuda_graphs")

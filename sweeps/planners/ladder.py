@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from scalesweep.analysis.diagnosis.flags import FLAGS, has
+from scalesweep.analysis.diagnosis.remedies import Change, Step, changes
 from scalesweep.analysis.report import digits
 from scalesweep.sweeps.config import freedom
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
-from scalesweep.sweeps.planners.remedies import Remedy, remedies
 from scalesweep.sweeps.planners.schedule import Row
 from scalesweep.sweeps.planners.verification import Verdict
-from scalesweep.vocabulary.axes import label
+from scalesweep.trainables.vocabulary.axes import label
 
 WORTH = 1.05  # the least gain of one lever in its look
 _HARMS = 0.8  # on a CPU, where no wait for a card can come to hide its cost, such a lever is not tried again
@@ -40,12 +40,12 @@ class Stage:
 
 @dataclass(frozen=True)
 class Candidate:
-    remedy: Remedy
+    change: Change
     on: Stage  # whose diagnosis suggested it
 
     @property
     def point(self) -> Point:
-        return self.on.point.changed(self.remedy.settings)
+        return self.on.point.changed(self.change.settings)
 
 
 @dataclass(frozen=True)
@@ -70,33 +70,33 @@ class Ladder:
         return [*list(beside)[:1], *self._open(self.stages[-1], self.stages[-1].row["samples_per_s"])]
 
     def _open(self, stage: Stage, rate: float) -> Iterator[Candidate]:
-        suggested = remedies(stage.row, self.stages[0].row, self._sweep.budget_seconds or math.inf)
-        listed = [Remedy(settings, 0) for settings in freedom.listed(self._sweep)]
-        for remedy in (*listed, *suggested):
-            settings = remedy.settings if remedy in listed else freedom.permitted(self._sweep, remedy.settings)
+        suggested = changes(Step.of(stage.row, self.stages[0].row, self._sweep.budget_seconds or math.inf))
+        listed = [Change(settings, 0) for settings in freedom.listed(self._sweep)]
+        for change in (*listed, *suggested):
+            settings = change.settings if change in listed else freedom.permitted(self._sweep, change.settings)
             if not settings:
                 continue
             axis, value = next(iter(settings.items()))
             if any(value in (each.row.get(axis), each.added.get(axis)) for each in (*self.stages, stage)):
                 continue  # it is in effect, or has been bettered
-            before, other = self.rejected.get(_lever(settings)), remedy.after
+            before, other = self.rejected.get(_lever(settings)), change.after
             if before and rate <= before.until:
                 continue
             if other and getattr(self.rejected.get(label({other[0]: other[1]})), "status", None) != other[2]:
                 continue
-            candidate = Candidate(replace(remedy, settings=settings), stage)
+            candidate = Candidate(replace(change, settings=settings), stage)
             if candidate.point.id not in self._looked and not candidate.point.conflict(self._device):
                 yield candidate
 
     def reject(self, candidate: Candidate, reason: str, status: str = "ok", until: float = math.inf) -> None:
         """Beside a hidden lever the fault may be that one's, so only a lever that cannot act is ruled out."""
-        settings = candidate.remedy.settings
+        settings = candidate.change.settings
         if candidate.on is self.stages[-1] or status == "skipped":
             self.rejected[_lever(settings)] = Rejection(settings, reason, status, until)
 
     def judge(self, candidate: Candidate, row: Row) -> Stage | None:
         """The next stage, if its look was faster. Its loss is yet to be verified."""
-        settings, before, rate = candidate.remedy.settings, candidate.on.row, self.stages[-1].row["samples_per_s"]
+        settings, before, rate = candidate.change.settings, candidate.on.row, self.stages[-1].row["samples_per_s"]
         self._looked.add(candidate.point.id)
         raised = [reason for flag, reason in _DISQUALIFYING.items() if has(row, flag) and not has(before, flag)]
         if has(row, f"no_effect:{next(iter(settings))}"):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from scalesweep.analysis.diagnosis.flags import FIT, has
 from scalesweep.sweeps.config.grid import MAX, Point
 from scalesweep.sweeps.planners.schedule import Row, Schedule, Task
-from scalesweep.vocabulary.axes import FEED_AXES
+from scalesweep.trainables.vocabulary.axes import FEED_AXES
 
 _FIRST, _GROWTH, _LIMIT = 32, 4, 2**24
 _USUAL_TRIES = 12

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from scalesweep.analysis.diagnosis.flags import SEARCH, has
 from scalesweep.sweeps.config.grid import Point
-from scalesweep.trainables.job import Measure
+from scalesweep.trainables.vocabulary.job import Measure
 
 Row = Mapping[str, Any]
 OUT_OF_TIME = "budget_seconds ran out first. Run again to go on."

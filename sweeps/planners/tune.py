@@ -21,9 +21,9 @@ from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.ladder import WORTH, Candidate, Ladder, Stage
 from scalesweep.sweeps.planners.schedule import Row, Task
 from scalesweep.sweeps.planners.verification import Verifier
-from scalesweep.vocabulary.axes import AXES, label
-from scalesweep.vocabulary.recipe import Recipe
-from scalesweep.vocabulary.secrets import redact
+from scalesweep.trainables.vocabulary.axes import AXES, label
+from scalesweep.trainables.vocabulary.recipe import Recipe
+from scalesweep.trainables.vocabulary.secrets import redact
 
 _PROVEN = 1.02  # the least gain of the recipe, at the low end
 _PAIRS, _CLOSE_PAIRS, _CLEAR = 3, 5, 1.1
@@ -127,7 +127,7 @@ class Tune:
         while candidates := ladder.open():
             self._left = len(candidates) + 2 * _PAIRS
             if not (yield from self._try(candidates[0])):
-                recipe.untried = list({label(one.remedy.settings): one.remedy.settings for one in candidates}.values())
+                recipe.untried = list({label(one.change.settings): one.change.settings for one in candidates}.values())
                 dearest = max(row["trial_s"] or 0 for row in self._rows.values())
                 missing = (2 * len(candidates) + _PAIRS) * dearest - min(0, self._look_seconds())
                 recipe.budget_needed_s = 60 * math.ceil(((self._sweep.budget_seconds or 0) + missing) / 60)
@@ -136,8 +136,8 @@ class Tune:
     def _try(self, candidate: Candidate) -> Generator[Task, Row, bool]:
         """Returns whether there was time for it."""
         ladder, point, seconds = self._ladder, candidate.point, self._look_seconds()
-        if candidate.remedy.refusal:
-            ladder.reject(candidate, candidate.remedy.refusal, "skipped")
+        if candidate.change.refusal:
+            ladder.reject(candidate, candidate.change.refusal, "skipped")
             return True
         task = self._timed(point, 0, "try", f"try {self._name(point)}", role=SEARCH, probe=True, budget_s=seconds)
         if task.name not in self._rows and seconds <= self._cost(ladder.stages[-1]):

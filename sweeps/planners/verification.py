@@ -13,7 +13,7 @@ from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.stats import curves
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.planners.schedule import Row, Task
-from scalesweep.vocabulary.axes import FEED_AXES
+from scalesweep.trainables.vocabulary.axes import FEED_AXES
 
 _SEEDS = 3
 _SECONDS, _STEPS = 3, (16, 60)

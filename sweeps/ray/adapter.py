@@ -13,7 +13,7 @@ from scalesweep.sweeps.ray.cluster import variables
 from scalesweep.sweeps.ray.dispatch import Dispatcher, Started
 from scalesweep.sweeps.ray.shipping import Code
 from scalesweep.sweeps.ray.trainable import Order, Trial
-from scalesweep.vocabulary.errors import InputError, SweepError
+from scalesweep.trainables.vocabulary.errors import InputError, SweepError
 
 # Tune walks all of an experiment's trials at each event, so a long sweep is a series of experiments.
 # Each begins with new actors, which take seconds to warm. This size balances the two costs.

@@ -15,11 +15,11 @@ import psutil
 
 from scalesweep.sweeps.ray import autoscaler, signals
 from scalesweep.sweeps.ray.placement import Shape
-from scalesweep.trainables import limits
-from scalesweep.trainables.job import Invalid
 from scalesweep.trainables.process import cards
-from scalesweep.vocabulary.errors import InputError, SweepError, suggest
-from scalesweep.vocabulary.secrets import redact
+from scalesweep.trainables.timing import limits
+from scalesweep.trainables.vocabulary.errors import InputError, SweepError, suggest
+from scalesweep.trainables.vocabulary.job import Invalid
+from scalesweep.trainables.vocabulary.secrets import redact
 
 _DEVICES = ("auto", "cuda", "cpu")
 _JOIN_SECONDS = 900

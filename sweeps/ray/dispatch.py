@@ -15,9 +15,9 @@ from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.schedule import Row, Schedule, Task
 from scalesweep.sweeps.ray.cluster import Cluster
 from scalesweep.sweeps.ray.placement import Nodes, Placement
-from scalesweep.trainables.job import TIME, WRAPPED, Job, Measure
 from scalesweep.trainables.process.trial import Outcome
-from scalesweep.vocabulary.errors import InputError, SweepError
+from scalesweep.trainables.vocabulary.errors import InputError, SweepError
+from scalesweep.trainables.vocabulary.job import TIME, WRAPPED, Job, Measure
 
 _ATTEMPTS = 3  # at a trial whose node or actor is lost
 _LOOK_SECONDS, _NOTICE_SECONDS, _PATIENCE_SECONDS = 2, 30, 1800
@@ -56,6 +56,7 @@ class Dispatcher:
         self._waiting: list[Task] = []
         self._running = 0
         self._again: set[str] = set()  # trials that were disturbed once
+        self._stays_busy = False  # one of them was again, and no trial has been quiet since
         self._losses: Counter[str] = Counter()
         self._modes: dict[tuple[int, str], tuple[str, ...]] = {}
         self._looked = self._noticed = self._active = time.monotonic()
@@ -126,6 +127,7 @@ class Dispatcher:
             if WRAPPED in outcome.modes and not any(WRAPPED in modes for modes in self._modes.values()):
                 self._progress.note("The script is one process, so its model is wrapped in DDP and its loader sharded.")
             self._modes[_kind(started.task)] = outcome.modes
+            self._stays_busy = DISTURBED in outcome.flags and (self._stays_busy or started.task.name in self._again)
             if self._is_worth_another(started.task, outcome):
                 self._again.add(started.task.name)
                 others = outcome.figures["other_cores"]
@@ -135,7 +137,7 @@ class Dispatcher:
         self._record(started.task, outcome, started.placement)
 
     def _is_worth_another(self, task: Task, outcome: Outcome) -> bool:
-        if DISTURBED not in outcome.flags or task.name in self._again:
+        if DISTURBED not in outcome.flags or self._stays_busy:
             return False
         if self._sweep.pack or task.role == FIT:
             return False

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from scalesweep.analysis.scale.links import CROWDING, LAUNCH_S, Link, Links
 from scalesweep.sweeps.ray import cluster
-from scalesweep.vocabulary.errors import InputError, SweepError
+from scalesweep.trainables.vocabulary.errors import InputError, SweepError
 
 _CPU_RANKS, _FREE_SECONDS, _SLOW = 4, 120, 1.5
 Timings = dict[int, tuple[float, float]]  # by bytes: seconds, and busy cores

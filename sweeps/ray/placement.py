@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from scalesweep.vocabulary.axes import Settings
-from scalesweep.vocabulary.errors import suggest
+from scalesweep.trainables.vocabulary.axes import Settings
+from scalesweep.trainables.vocabulary.errors import suggest
 
 ACCELERATOR = "accelerator_type:"
 _RANKS_PER_CORE = 4

@@ -10,11 +10,11 @@ import ray
 from ray import tune
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from scalesweep.sweeps.ray import seats
+from scalesweep.sweeps.ray import shares
 from scalesweep.sweeps.ray.shipping import Code
-from scalesweep.trainables.job import Invalid, Job, NodeResult, Seat
 from scalesweep.trainables.process.node import Node
 from scalesweep.trainables.process.trial import Outcome, run_trial
+from scalesweep.trainables.vocabulary.job import Invalid, Job, NodeResult, NodeShare
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Member(Node):
         self._scratch = Path(tempfile.gettempdir(), f"scalesweep-code-{ray.get_runtime_context().get_worker_id()}")
         self._folder = code.place(self._scratch)
 
-    def seat(self, count: int) -> Seat:
-        return seats.take(count)
+    def node_share(self, count: int) -> NodeShare:
+        return shares.take(count)
 
-    def start(self, job: Job, seat: Seat) -> None:
-        super().start(replace(job, folder=str(self._folder)), seat)
+    def start(self, job: Job, node_share: NodeShare) -> None:
+        super().start(replace(job, folder=str(self._folder)), node_share)
 
     def stop(self) -> NodeResult:
         """Names the files of a shipped copy as the driver knows them."""
@@ -60,14 +60,14 @@ class _Remote:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    def seat(self, count: int) -> Any:
-        return ray.get(self._actor.seat.remote(count))
+    def node_share(self, count: int) -> Any:
+        return ray.get(self._actor.node_share.remote(count))
 
     def wait_until_ready(self) -> None:
         ray.get(self._actor.wait_until_ready.remote())
 
-    def start(self, job: Job, seat: Seat) -> None:
-        ray.get(self._actor.start.remote(job, seat))
+    def start(self, job: Job, node_share: NodeShare) -> None:
+        ray.get(self._actor.start.remote(job, node_share))
 
     def poll(self, seconds: float) -> Any:
         return ray.get(self._actor.poll.remote(seconds))
@@ -115,8 +115,8 @@ class Trial(tune.Trainable):
                 member.wait_until_ready()
         except Invalid as error:
             return {"done": True, "outcome": Outcome(error.status, str(getattr(error, "cause", error)))}
-        taken = [member.seat(job.settings["gpus"] // len(self._members)) for member in self._members]
-        return {"done": True, "outcome": run_trial(job, self._members, seats.joined(taken))}
+        taken = [member.node_share(job.settings["gpus"] // len(self._members)) for member in self._members]
+        return {"done": True, "outcome": run_trial(job, self._members, shares.joined(taken))}
 
     def cleanup(self) -> None:
         for member in self._members:

@@ -13,24 +13,24 @@ from typing import Any
 from scalesweep.sweeps.ray import cluster
 from scalesweep.sweeps.ray.placement import Nodes
 from scalesweep.sweeps.ray.shipping import Code
-from scalesweep.trainables.job import Job, Seat
 from scalesweep.trainables.process.background import Background
-from scalesweep.vocabulary.errors import InputError, SweepError
+from scalesweep.trainables.vocabulary.errors import InputError, SweepError
+from scalesweep.trainables.vocabulary.job import Job, NodeShare
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 30  # between SIGTERM and SIGKILL, for the peers of a rank that has failed
 
 
 class _Host:
-    def prepare(self, code: Code, name: str, gpus: int) -> tuple[Seat, str, str]:
-        """Its seat, its name, and the folder to run in. A copy of the code stays, with what the training writes."""
-        from scalesweep.sweeps.ray import seats
+    def prepare(self, code: Code, name: str, gpus: int) -> tuple[NodeShare, str, str]:
+        """Its share, its name, and the folder to run in. A copy of the code stays, with what the training writes."""
+        from scalesweep.sweeps.ray import shares
 
         self._folder = str(code.place(Path.home() / "scalesweep/trainings" / name))
-        return seats.take(gpus), socket.gethostname(), self._folder
+        return shares.take(gpus), socket.gethostname(), self._folder
 
-    def start(self, job: Job, seat: Seat, threads: str | None) -> None:
-        self._ranks = Background(replace(job, folder=self._folder), seat, threads)
+    def start(self, job: Job, node_share: NodeShare, threads: str | None) -> None:
+        self._ranks = Background(replace(job, folder=self._folder), node_share, threads)
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._ranks, method)(*arguments)
@@ -89,7 +89,7 @@ def started(
         from ray.util.placement_group import placement_group, remove_placement_group
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        from scalesweep.sweeps.ray import seats
+        from scalesweep.sweeps.ray import shares
 
         connected.avoid(avoided, must_exist=False)
         nodes = Nodes(connected.shapes(), job.device, pack=False)
@@ -118,8 +118,8 @@ def started(
             places = dict(sorted(prepared, key=lambda each: each[1][1] != socket.gethostname()))
             say(f"training in {' and '.join(f'{folder} on {host}' for _, host, folder in places.values())}.")
             job = replace(job, settings={**job.settings, "nodes": len(hosts)})
-            seated = zip(places, seats.joined([seat for seat, _, _ in places.values()]), strict=True)
-            ray.get([host.start.remote(job, seat, connected.users_threads()) for host, seat in seated])
+            placed = zip(places, shares.joined([node_share for node_share, _, _ in places.values()]), strict=True)
+            ray.get([host.start.remote(job, node_share, connected.users_threads()) for host, node_share in placed])
             training = OnCluster({host: place[1] for host, place in places.items()})
             yield training
             training.ask("close")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from scalesweep.analysis.record.store import Store
 from scalesweep.sweeps.config.target import Target, meaning
-from scalesweep.trainables.job import Inputs
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.job import Inputs
 
 FILE = "inputs.json"
 _READ_BYTES = 2**24  # a larger file is known by its size and time

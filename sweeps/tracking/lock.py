@@ -13,7 +13,7 @@ import filelock
 import psutil
 
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 
 _NAME = ".lock"
 _LEASE_SECONDS = 60

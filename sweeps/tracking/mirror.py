@@ -28,9 +28,9 @@ from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, Row,
 from scalesweep.analysis.record.store import PREDICTIONS, REPORT, STEPS, SUMMARY, TRIALS, Store, read_part
 from scalesweep.analysis.record.tuning import LOSSES
 from scalesweep.analysis.stats.influence import swept
-from scalesweep.vocabulary.axes import label
-from scalesweep.vocabulary.recipe import RECIPE
-from scalesweep.vocabulary.secrets import redact
+from scalesweep.trainables.vocabulary.axes import label
+from scalesweep.trainables.vocabulary.recipe import RECIPE
+from scalesweep.trainables.vocabulary.secrets import redact
 
 _STATUS = {"ok": "FINISHED", "skipped": "KILLED", "pruned": "KILLED"}  # and every other is FAILED
 _FILES = (TRIALS, SUMMARY, STEPS, REPORT, RECIPE, LOSSES, FINDINGS, LINES, PREDICTIONS)

@@ -17,7 +17,7 @@ from scalesweep.analysis.scale.prediction import forecast
 from scalesweep.analysis.stats.summary import summarize
 from scalesweep.sweeps.tracking.record import writing
 from scalesweep.sweeps.tracking.tracker import Tracker
-from scalesweep.vocabulary.recipe import RECIPE, Recipe
+from scalesweep.trainables.vocabulary.recipe import RECIPE, Recipe
 
 _PREDICTED_GPUS = (2, 4, 8, 16, 32)
 
@@ -44,8 +44,7 @@ def publish(
     findings, lines = (table.to_pandas() for table in tables.values())
     point = recipe.point if recipe else best_point(summary, store.manifest)
     focus = Focus.of(point, store, findings, lines)
-    causes = focus.sentences() if focus else {}
-    sentences = recipes.answer(recipe, summary, store, causes) if recipe else answer(summary, store.manifest, causes)
+    sentences = recipes.answer(recipe, summary, store, focus) if recipe else answer(summary, store.manifest, focus)
     tuned = (recipe, losses(store.folder)) if recipe else None
     if not save:
         return Result(store, summary, sentences, None, False, recipe, saved=False)

@@ -24,9 +24,9 @@ from scalesweep.sweeps.ray import shipping
 from scalesweep.sweeps.ray.placement import Placement
 from scalesweep.sweeps.tracking.inputs import InputLog
 from scalesweep.trainables.process.trial import Outcome
-from scalesweep.vocabulary.axes import AXES
-from scalesweep.vocabulary.errors import InputError, SweepError
-from scalesweep.vocabulary.secrets import is_secret, masked, redact
+from scalesweep.trainables.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.errors import InputError, SweepError
+from scalesweep.trainables.vocabulary.secrets import is_secret, masked, redact
 
 _SETTLED = ("ok", "oom")  # running again retries every other status
 _COLUMNS = {*FIGURES, *TRIAL, *PROBES, *ENVIRONMENT}

@@ -15,11 +15,11 @@ from urllib.parse import quote, unquote
 
 import psutil
 
-from scalesweep.vocabulary.errors import InputError
-from scalesweep.vocabulary.secrets import redact
+from scalesweep.trainables.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.secrets import redact
 
 _SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "azureml", "arn")
-_SILENCE_SECONDS = 60
+_SILENCE_SECONDS, _NICENESS = 60, 5
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
@@ -106,9 +106,9 @@ class Tracker:
         return f"run mlflow ui --backend-store-uri {shlex.quote(self.uri)} and open http://127.0.0.1:5000/{self._view}"
 
     def yield_cores(self) -> None:
-        """From here on it runs only on cores that a trial leaves idle."""
+        """From here on trials go before it. It cannot be undone, so the client keeps enough to end on a busy host."""
         with contextlib.suppress(OSError):
-            os.sched_setscheduler(self._process.pid, os.SCHED_IDLE, os.sched_param(0))
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, _NICENESS)
 
     def log(self, trial: str) -> None:
         self._requests.put({"do": "trial", "part": f"parts/{trial}.parquet"})

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from scalesweep.analysis.record.profiles import examine
 from scalesweep.analysis.record.schema import FINDINGS_SCHEMA, LINES_SCHEMA
 from scalesweep.analysis.report.findings import Focus
-from scalesweep.vocabulary.parts import Part
+from scalesweep.trainables.vocabulary.parts import Part
 
 ROW = st.fixed_dictionaries(
     {
         "at": st.sampled_from([(None, None), ("train.py", 1), ("train.py", 2)]),
         "part": st.sampled_from([part.value for part in Part]),
         "place": st.sampled_from(["main", "worker", "card"]),
+        "work": st.sampled_from(["forward", "loading", "other"]),
         "ms": st.floats(0.1, 50),
         "module": st.sampled_from([None, "Net.body.0.conv"]),
         "call": st.sampled_from([None, "aten::mm"]),
@@ -29,7 +30,7 @@ def examined(rows, steps_ms=(100.0,), code="x", gains=(), paused=(), **figures):
     trial = {"point": "p", "trial": "t", "device": "cpu", "step_ms": 100.0, "wait_ms": 30.0, "restart_ms": 0.0}
     trial["flags"] = ""
     profile = {"rows": rows, "sites": {}, "gains": dict(gains), "source": {"train.py": {"1": code}}, "spans": []}
-    profile["paused"] = paused
+    profile |= {"paused": paused, "details": {}, "fractions": {}, "has_evaluated": True}
     steps = pd.DataFrame({"step_ms": steps_ms}).assign(wait_ms=0.0, measured=True, epoch_start=False)
     return json.loads(json.dumps(examine(trial | figures, {0: profile}, steps)))["metadata"]["scalesweep"]
 
@@ -73,6 +74,7 @@ def test_kernels_that_overlap_share_the_time_that_the_card_was_busy():
 def test_a_pause_that_only_the_samples_met_is_no_part_of_the_step(part):
     kinds = [(1, part), (2, Part.FORWARD.value)]
     rows = [{"file": "train.py", "line": line, "part": each, "place": "main", "ms": 50.0} for line, each in kinds]
+    rows = [row | {"work": "other"} for row in rows]
     found = examined(rows, paused=[part])
     assert [(each["line"], each["share"]) for each in found["lines"]] == [(2, 1)] and found["findings"] == []
 
@@ -93,7 +95,7 @@ def test_a_pattern_is_not_blamed_on_the_script_while_other_processes_take_the_co
 
 @pytest.mark.parametrize(("timed", "share", "measured"), [(0.4, 0.5, True), (0.2, 0.2, False)])
 def test_the_collector_gets_no_gain_that_its_own_time_cannot_explain(timed, share, measured):
-    (found,) = examined([], gains={"gc_freeze": 2.0}, collection_share=timed)["findings"]
+    (found,) = examined([], gains={"collection": 2.0}, collection_share=timed)["findings"]
     assert (found["kind"], found["share"], found["gain_measured"]) == ("collection", share, measured)
 
 

@@ -10,7 +10,7 @@ from scalesweep.analysis import fit_links, predict, predict_steps
 from scalesweep.analysis.scale.links import Link, Links, resolve, usual
 from scalesweep.analysis.scale.prediction import forecast
 from scalesweep.sweeps.ray.links import _links, slow_pairs
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 from support import ROOT
 from support.made_up import around, summary, trials
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from scalesweep.analysis import compare
 from scalesweep.analysis.stats import comparison, intervals
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 from support.made_up import around, summary, trials
 
 

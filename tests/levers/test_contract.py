@@ -102,7 +102,7 @@ def test_a_trial_and_apply_do_the_same(axis, script, plain):
     tape = "import runpy; from scalesweep.trainables.graphs import recorder\n"
     tape += f"recorder.Recorder = runpy.run_path({str(HERE / 'tape.py')!r})['Recorder']\n"
     tape += "sys.modules['scalesweep.trainables.live.taps'].Tap._restart = lambda _: 0\n"  # it comes by the clock
-    ending = "\nfor at, step in enumerate(steps()):\n    at < 40 and say(step=step)\n    time.sleep(0.002)"
+    ending = "\nfor at, step in enumerate(steps()):\n    at < 40 and say(step=step)\n    time.sleep(0.01)"
     outcome = script(tape + CODE + ending, job={"guarded": True}, **settings)
     assert outcome.status == "ok" and (outcome.figures.get(axis) == settings[axis] or axis == "sync_batchnorm")
     in_trial = [each["step"] for each in said(outcome)][:12]

@@ -14,10 +14,10 @@ import torch
 
 from scalesweep.trainables.graphs import recorder
 from scalesweep.trainables.hooks.patcher import Patches
-from scalesweep.trainables.job import APPLY, Job
 from scalesweep.trainables.process.applied import Applied
 from scalesweep.trainables.training.training import Training
-from scalesweep.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.job import APPLY, Job
 from support import tape
 
 PRELUDE = """

@@ -1,10 +1,12 @@
 """Workloads whose cost or behaviour is known."""
 
+import contextlib
 import ctypes
 import dataclasses
 import itertools
 import json
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -15,6 +17,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from scalesweep.trainables import Workload
+
+with contextlib.suppress(ImportError):
+    import played
 
 
 def rank():
@@ -45,7 +50,8 @@ class Slow(Dataset):
             self.start_s = 0
         if self.sample_s:
             time.sleep(self.sample_s)
-        spin(self.decode_s)
+        if self.decode_s:
+            spin(self.decode_s)
         return torch.full((4,), index / self.samples), index
 
 
@@ -62,7 +68,10 @@ def sleepy(
     leak_mib=0,
     samples=100_000,
     tag=None,
+    real=False,
 ):
+    if real:
+        played.stop()
     calls, kept = itertools.count(), []
 
     def slow_exchange(state, bucket):
@@ -113,7 +122,7 @@ def faulty(fault="none", log=None, on_rank=0, from_batch=0):
             if fault == "exit":
                 os._exit(3)
             if fault == "hang":
-                time.sleep(600)
+                signal.pause()
             if fault == "missing":
                 Path("/no/such/data").read_bytes()
             if fault == "probe" and not optimizers[0].param_groups[0]["lr"]:

@@ -5,7 +5,7 @@ import itertools
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.store import Manifest, Store
 from scalesweep.analysis.stats.summary import summarize
-from scalesweep.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.axes import AXES
 
 
 def trials(rates, scaling="weak", **values):

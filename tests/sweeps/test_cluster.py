@@ -310,7 +310,9 @@ def test_longer_windows_refine_a_stored_sweep(run, tmp_path):
 
 
 def test_a_disturbed_trial_is_measured_again_and_marked(run, tmp_path):
-    write_sweep(tmp_path, params={"decode_s": 0.01}, measure=BRIEF | {"min_seconds": 1.5, "max_seconds": 1.5})
+    write_sweep(
+        tmp_path, params={"decode_s": 0.01, "real": True}, measure=BRIEF | {"min_seconds": 1.5, "max_seconds": 1.5}
+    )
     busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
     try:
         done = run()

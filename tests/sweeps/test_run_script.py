@@ -63,7 +63,7 @@ def test_variables_are_settings_everywhere_and_threads_are_not(swept):
     folder, _ = swept
     summary = load(folder / "results/mine")
     (effect,) = effects(summary).query("axis == 'env_PAUSE'").itertuples()
-    assert (effect.value, effect.against) == ("0.04", "0") and 0.3 < effect.ratio < 0.45
+    assert (effect.value, effect.against) == ("0.04", "0") and effect.ratio == pytest.approx(1 / 3, rel=0.01)
     assert scaling(summary).query("gpus == 2")["baseline_gpus"].tolist() == [1]
     assert summary[["input_ms", "transfer_ms", "host_ms", "compute_ms", "communication_ms"]].notna().all(axis=None)
     client = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")

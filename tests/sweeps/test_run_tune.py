@@ -56,7 +56,7 @@ def tuned(tmp_path_factory):
 def test_the_gain_is_found_proven_and_said(tuned):
     _, done, recipe = tuned
     assert recipe["settings"].keys() == {"workers", "persistent_workers"} and recipe["settings"]["workers"] >= 2
-    assert 1.3 < recipe["gain_low"] <= recipe["gain"] < 3.3 and recipe["levers"][0]["loss_drift"] == 0
+    assert recipe["gain_low"] == pytest.approx(60 / 20.4, rel=0.03) and recipe["levers"][0]["loss_drift"] == 0
     assert "CPU ranks, not GPUs" in done.stdout
     assert (recipe["command"], recipe["card"], recipe["versions"]["torch"]) == (
         "python train.py",

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scalesweep.sweeps.config import command, spec, yaml_text
 from scalesweep.sweeps.tracking import tracker
 from scalesweep.trainables.process.host import free_port
-from scalesweep.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.errors import InputError
 from support import scalesweep
 
 CLEAN = """\

@@ -82,7 +82,7 @@ def test_batches_given_up_after_running_out_of_memory_do_not_count(script, sourc
         measure=LONGER,
     )
     assert outcome.figures["samples_per_s"] == pytest.approx(4 * outcome.figures["steps_per_s"])
-    assert 27 < outcome.figures["step_ms"] < 42 and "skipped_batches" in outcome.flags
+    assert outcome.figures["step_ms"] == pytest.approx(30, rel=0.02) and "skipped_batches" in outcome.flags
 
 
 def test_an_optimizer_that_wraps_another_takes_one_step(script):
@@ -160,7 +160,7 @@ def test_a_gan_whose_generator_steps_less_often(script, source):
         measure=LONGER,
     )
     assert outcome.figures["samples_per_s"] == pytest.approx(4 * outcome.figures["steps_per_s"])
-    assert 47 < outcome.figures["step_ms"] < 65 and "skipped_batches" not in outcome.flags
+    assert outcome.figures["step_ms"] == pytest.approx(50, rel=0.02) and "skipped_batches" not in outcome.flags
 
 
 @pytest.mark.parametrize("_", ["cpu", pytest.param("cuda", marks=gpu)])
@@ -194,3 +194,30 @@ def test_a_batch_that_cannot_be_seen_is_not_guessed(script):
     unknown = script(code)
     assert unknown.status == "invalid" and "grid.batch_per_gpu" in unknown.error
     assert_rate(script(code, batch_per_gpu=5), 5 / 0.02)
+
+
+@pytest.mark.parametrize("longer", [40, 40_000])
+def test_both_loaders_of_a_zipped_step_count_after_cycle_has_kept_their_batches(script, longer):
+    outcome = script(
+        f"""
+        optimizer = sgd(model := Net())
+        for few, many in zip(itertools.cycle(loader(4, 12)), itertools.cycle(loader(8, {longer}))):
+            (model(few).mean() + model(many).mean()).backward()
+            optimizer.step()
+        """,
+        measure=LONGER,
+    )
+    assert_rate(outcome, 12 / 0.04)
+
+
+def test_a_loader_that_the_script_stops_using_no_longer_counts(script):
+    outcome = script(
+        """
+        optimizer = sgd(model := Net())
+        for few, many in itertools.zip_longest(loader(4, 12), loader(8, 40_000)):
+            model(many if few is None else torch.cat([few, many])).mean().backward()
+            optimizer.step()
+        """,
+        measure=LONGER,
+    )
+    assert outcome.steps[0]["samples"][2:6] == [12, 8, 8, 8]

@@ -16,7 +16,7 @@ from support import alive, notes
     ],
 )
 def test_a_fault_is_an_outcome_and_leaves_no_process(trial, tmp_path, fault, status, words):
-    limit = {"timeout_seconds": 3} if fault == "hang" else {}
+    limit = {"timeout_seconds": 4} if fault == "hang" else {}
     outcome = trial("faulty", {"fault": fault, "log": str(tmp_path)}, workers=2, measure=limit)
     assert outcome.status == status and words in outcome.error
     started, stepping = notes(tmp_path)

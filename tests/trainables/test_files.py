@@ -99,6 +99,7 @@ def test_what_existed_is_unchanged_and_no_trial_resumes_from_another(script, tmp
         assert contents(tmp_path) == before
 
 
+@pytest.mark.cold
 def test_an_install_without_bytecode_is_compiled_once_and_elsewhere(script, tmp_path, tmp_path_factory, monkeypatch):
     cache = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(sys, "pycache_prefix", str(cache / "empty"))

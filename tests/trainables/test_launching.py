@@ -11,6 +11,8 @@ import torch
 from scalesweep.trainables.training import graph
 from support import assert_rate, said, write_script
 
+pytestmark = pytest.mark.cold
+
 
 def test_another_interpreter_that_has_torch_but_not_scalesweep(script, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)

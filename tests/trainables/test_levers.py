@@ -1,5 +1,6 @@
 """Each axis reaches a script that has no placeholder, as seen from inside it."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -191,15 +192,15 @@ def test_the_gradient_exchange_of_a_script_is_measured(script):
         probe=True,
     )
     assert outcome.figures["bottleneck"] == "communication"
-    assert 55 < outcome.figures["communication"] * outcome.figures["step_ms"] < 75
+    assert outcome.figures["communication"] == pytest.approx(0.06 / 0.08, rel=0.01)
 
 
 def test_a_new_axis_is_one_declaration_and_one_lever(tmp_path):
     package = tmp_path / "copy/scalesweep"
-    for part in ("analysis", "sweeps", "trainables", "vocabulary"):
+    for part in ("analysis", "sweeps", "trainables"):
         shutil.copytree(ROOT / part, package / part)
     (package / "__init__.py").touch()
-    axes = package / "vocabulary/axes.py"
+    axes = package / "trainables/vocabulary/axes.py"
     declared = '        Axis("anomalies", bool, None, "anomaly mode"),\n        Axis("nodes"'
     axes.write_text(axes.read_text().replace('        Axis("nodes"', declared))
     (package / "trainables/levers/anomalies.py").write_text(
@@ -214,7 +215,7 @@ from scalesweep.sweeps import run
 sweep = {"command": "python train.py", "grid": {"anomalies": True}, "repeats": 1, "measure": {"max_seconds": 0.3}}
 print(run(sweep, "out", device="cpu").query("status == 'ok'")["anomalies"].tolist())
 """
-    command = ["env", f"PYTHONPATH={package.parent}", sys.executable, "-c", program]
+    command = ["env", f"PYTHONPATH={package.parent}:{os.environ['PYTHONPATH']}", sys.executable, "-c", program]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "[True]\n", done.stderr
     assert '{"on": true}' in next(tmp_path.glob("out/logs/*")).read_text()

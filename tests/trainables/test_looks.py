@@ -2,6 +2,8 @@
 
 import pytest
 
+from support import assert_figures
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -14,14 +16,14 @@ def test_a_point_that_cannot_win_gets_no_rate(trial, device):
     params = {"step_s": 0.04, "sample_s": 0.02, "first_s": 0.3}
     outcome = trial("sleepy", params, gpus=2, workers=1, **look(250, swept=("data",)))
     assert outcome.status == "pruned" and "samples_per_s" not in outcome.figures
-    assert 39 < outcome.figures["replay_host_ms"] < 55 and 39 < outcome.figures["replay_device_ms"] < 55
+    assert_figures(outcome, replay_host_ms=40, replay_device_ms=40)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_that_could_is_measured_with_its_loader_and_without_a_drain(trial, device):
     params = {"step_s": 0.02, "sample_s": 0.02, "first_s": 1}
     outcome = trial("sleepy", params, workers=2, prefetch_factor=16, **look(150))
-    assert 38 < outcome.figures["step_ms"] < 48 and 19 < outcome.figures["replay_host_ms"] < 26
+    assert_figures(outcome, step_ms=40, replay_host_ms=20)
     assert outcome.figures["warmup_s"] > 1 and sum(outcome.steps[0]["epoch_start"]) == 1
 
 

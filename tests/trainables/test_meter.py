@@ -1,6 +1,5 @@
-"""Trials of known cost. A sleep only ever overshoots, so each bound leaves more room above than below."""
+"""Trials of known cost, on the played clock."""
 
-import pandas as pd
 import pytest
 
 from scalesweep.trainables.process import host
@@ -8,11 +7,8 @@ from scalesweep.trainables.process import host
 STEADY = {"min_seconds": 1, "max_seconds": 2}
 
 
-def assert_step(outcome, expected_ms, slack=0.2, fed=False):
-    """A job that is `fed` by workers still waits for each batch to be handed over: 2 to 15 ms, as the host allows."""
-    assert outcome.status == "ok"
-    handover_ms = pd.DataFrame(outcome.steps[0]).query("measured and not epoch_start")["wait_ms"].mean() if fed else 0
-    assert 0.96 * expected_ms <= outcome.figures["step_ms"] <= (1 + slack) * expected_ms + handover_ms
+def assert_step(outcome, expected_ms):
+    assert outcome.status == "ok" and outcome.figures["step_ms"] == pytest.approx(expected_ms, rel=0.01)
 
 
 def test_a_sleep_in_the_model_sets_the_rate(trial):
@@ -31,9 +27,9 @@ def test_a_sleep_in_the_dataset_is_shared_among_workers(trial, workers, expected
 def test_a_slow_first_step_is_reported_apart(trial):
     outcome = trial("sleepy", {"step_s": 0.03, "first_s": 1.5})
     assert_step(outcome, 30)
-    assert outcome.figures["warmup_s"] > 1.5
+    assert outcome.figures["warmup_s"] == pytest.approx(1.5 + 2 * 0.03)
     steps = outcome.steps[0]
-    assert steps["warmup"][0] and steps["step_ms"][0] > 1500 and not steps["measured"][0]
+    assert steps["warmup"][0] and steps["step_ms"][0] == pytest.approx(1530) and not steps["measured"][0]
 
 
 def test_a_late_slow_step_that_never_recurs_is_warm_up(script):
@@ -61,27 +57,27 @@ def test_batches_prefetched_during_warm_up_do_not_make_a_starved_job_look_fed(tr
 
 def test_a_pause_that_recurs_counts(trial):
     outcome = trial("sleepy", {"step_s": 0.02, "tenth_s": 0.1}, measure={"min_seconds": 2, "max_seconds": 2})
-    assert 27 < outcome.figures["step_ms"] < 38  # the mean is 30; the median is 20
+    assert outcome.figures["step_ms"] == pytest.approx(30, rel=0.03)  # the median is 20
 
 
 @pytest.mark.parametrize(("persistent", "expected_ms"), [(False, 70), (True, 30)])
 def test_short_epochs_pay_for_restarting_their_workers(trial, persistent, expected_ms):
     params = {"step_s": 0.03, "start_s": 0.4, "samples": 40}
     outcome = trial("sleepy", params, workers=1, persistent_workers=persistent, measure=STEADY)
-    assert_step(outcome, expected_ms, slack=0.3, fed=True)
+    assert_step(outcome, expected_ms)
     assert outcome.figures["window_steps"] % 10 == 0
 
 
 def test_an_epoch_longer_than_the_window_pays_its_share_of_a_restart(trial):
     outcome = trial("sleepy", {"step_s": 0.03, "start_s": 1.5, "samples": 400}, workers=1)
-    assert_step(outcome, 45, fed=True)
+    assert_step(outcome, 45)
     assert outcome.figures["window_steps"] < 100
-    assert outcome.figures["restart_ms"] == pytest.approx(15, rel=0.2)
+    assert outcome.figures["restart_ms"] == pytest.approx(15, rel=0.01)
 
 
 def test_two_ranks_count_the_samples_of_both(trial):
     outcome = trial("sleepy", {"step_s": 0.05}, gpus=2, batch_per_gpu=8)
-    assert_step(outcome, 50, slack=0.3)
+    assert_step(outcome, 50)
     assert outcome.figures["samples_per_s"] == pytest.approx(16 * outcome.figures["steps_per_s"])
     assert set(outcome.steps) == {0, 1} and outcome.figures["threads"] == host.threads(2)
 

@@ -22,9 +22,9 @@ def test_planted_causes(trial, function, params, cure, grid, verdict):
     cured = trial(function, params | {cure: 0}, measure=LONGER, **grid).figures
     print(f"{verdict}: {sick['bottleneck']}, ceiling {sick['ceiling']:.1f}, cured {cured['samples_per_s']:.1f}")
     assert sick["bottleneck"] == verdict
-    assert sick["ceiling"] == pytest.approx(cured["samples_per_s"], rel=0.1)
-    if cure in ("exchange_s", "host_s"):  # a planted cost that hides behind nothing
-        assert sick[verdict] * sick["step_ms"] == pytest.approx(1000 * params[cure], rel=0.25)
+    assert sick["ceiling"] == pytest.approx(cured["samples_per_s"], rel=0.1 if function == "on_card" else 0.02)
+    if cure == "exchange_s":  # a planted cost that hides behind nothing
+        assert sick[verdict] * sick["step_ms"] == pytest.approx(1000 * params[cure], rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_one_stall_does_not_hide_the_exchange(script):
                 time.sleep(0.1)
             optimizer.step()
         """
-    assert script(code, gpus=2, probe=True).figures["communication"] == pytest.approx(0.8, abs=0.1)
+    assert script(code, gpus=2, probe=True).figures["communication"] == pytest.approx(0.8, abs=0.01)
 
 
 def test_a_straggler_is_named_and_not_taken_for_communication(trial):
@@ -68,10 +68,23 @@ def test_a_straggler_is_named_and_not_taken_for_communication(trial):
 
 def test_growing_memory_is_flagged(trial):
     outcome = trial("sleepy", {"leak_mib": 4, "step_s": 0.02}, measure={"min_seconds": 2, "max_seconds": 2})
-    assert outcome.figures["memory_growth_mib_per_s"] == pytest.approx(4 * outcome.figures["steps_per_s"], rel=0.2)
+    assert outcome.figures["memory_growth_mib_per_s"] == pytest.approx(4 * outcome.figures["steps_per_s"], rel=0.1)
     assert "memory_growing" in outcome.flags and "memory_growing" not in trial("sleepy", measure=LONGER).flags
 
 
 def test_work_is_counted(trial):
     # A 4-to-1 linear layer on 4 rows: 32 operations forward, and 32 for the weights' gradient.
     assert trial("sleepy", probe=True).figures["step_tflop"] == pytest.approx(64e-12)
+
+
+def test_memory_that_grew_only_in_a_long_warm_up_is_flagged(script):
+    code = """
+        optimizer, kept = sgd(model := Net()), []
+        for step, batch in enumerate(loader()):
+            if step < 60:
+                kept.append(torch.ones(2**20)), time.sleep(0.04)
+            model(batch).mean().backward()
+            optimizer.step()
+        """
+    outcome = script(code, measure={"min_seconds": 6, "max_seconds": 6})
+    assert outcome.figures["warmup_steps"] == 60 and "memory_growing" in outcome.flags

@@ -9,12 +9,12 @@ import os
 import pytest
 import torch
 
-from scalesweep.trainables.job import Measure
 from scalesweep.trainables.timing import recorder
 from scalesweep.trainables.timing.clock import Clock, Mark
 from scalesweep.trainables.timing.messages import Hello, Rhythm
 from scalesweep.trainables.timing.meter import Meter
 from scalesweep.trainables.timing.recorder import Next, Recorder
+from scalesweep.trainables.vocabulary.job import Measure
 
 REFILLS = {  # by the step's steady time
     88: [241, 192, 165, 192, 194, 111, 92, 91, 92, 91, 92, 93, 92, 93, 92, 96, 187],

@@ -50,14 +50,14 @@ def test_validation_checkpoints_and_a_short_last_batch(trial):
     outcome = trial(script=f"{TRAIN} --habit validates --samples 18", measure=STEADY)
     assert_rate(outcome, 18 / 0.15)
     epochs = sum(outcome.steps[0]["epoch_start"]) - 1
-    assert outcome.figures["validation_s"] == pytest.approx(0.18 * epochs, rel=0.25)
-    assert outcome.figures["checkpoint_s"] == pytest.approx(0.1 * epochs, rel=0.25)
+    assert outcome.figures["validation_s"] == pytest.approx(0.18 * epochs)
+    assert outcome.figures["checkpoint_s"] == pytest.approx(0.1 * epochs)
 
 
 def test_input_wait_is_diagnosed(trial):
     outcome = trial(script=f"{TRAIN} --sample 0.02", probe=True)
     assert outcome.figures["bottleneck"] == "input"
-    assert outcome.figures["ceiling"] == pytest.approx(4 / 0.03, rel=0.15)
+    assert outcome.figures["ceiling"] == pytest.approx(4 / 0.03, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_ranks_however_they_start(trial, script, grid, gpus):
         ),
         ("--steps 3 --say bye", {}, "failed", "before its rate could be measured"),
         ("--habit never_steps --steps 5 --say bye", {}, "failed", "without an optimizer step. Its last output:\nsaid"),
-        ("--habit never_steps", {"measure": {"timeout_seconds": 3}}, "timeout", "No optimizer step"),
+        ("--habit never_steps --samples 9", {"measure": {"timeout_seconds": 1}}, "timeout", "No optimizer step"),
     ],
 )
 def test_a_script_that_cannot_be_measured_says_why(trial, arguments, grid, status, words):

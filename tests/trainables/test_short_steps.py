@@ -5,7 +5,7 @@ import textwrap
 import numpy as np
 import pytest
 
-WINDOW = {"min_seconds": 1.5, "max_seconds": 1.5}
+WINDOW = {"min_seconds": 1, "max_seconds": 1}
 LOOP = """
 model, batches = nn.Linear(4, 1), {batches}
 optimizer, number = sgd(model), 0
@@ -37,7 +37,9 @@ def test_epochs_their_short_last_batches_and_validation(short):
     outcome, steps = short(between=validate, batches="loader(4, 159)")
     assert list(steps["samples"][:120]) == 3 * ([4] * 39 + [3])
     assert list(np.flatnonzero(steps["epoch_start"])[:3]) == [0, 40, 80]
-    assert outcome.figures["validation_s"] > 0.2 and np.median(steps["step_ms"][40::40]) < 50
+    assert outcome.figures["validation_ms"] == pytest.approx(100 / 40, rel=1e-3) and steps["step_ms"][
+        40
+    ] == pytest.approx(4, rel=1e-3)
 
 
 @pytest.mark.parametrize("given_up", ["model(batch)", "model(batch).mean().backward()"])

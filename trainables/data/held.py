@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from scalesweep.trainables import limits
 from scalesweep.trainables.data import reading
 from scalesweep.trainables.data.deferred import Deferred
 from scalesweep.trainables.data.resident import is_column, require_room
 from scalesweep.trainables.data.watch import Files, Watch, digest, have_not_changed, note_files
 from scalesweep.trainables.hooks.patcher import Function, around
+from scalesweep.trainables.timing import limits
 from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.reach import is_scalar
 from scalesweep.trainables.training.tally import StepAside

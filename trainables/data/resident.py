@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
-from scalesweep.trainables import limits
+from scalesweep.trainables.timing import limits
 from scalesweep.trainables.training import batches
 from scalesweep.trainables.training.loaders import Internal
 

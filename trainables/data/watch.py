@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from scalesweep.trainables import limits
 from scalesweep.trainables.data import reading
 from scalesweep.trainables.hooks.patcher import Function, around
 from scalesweep.trainables.hooks.trail import Trail
+from scalesweep.trainables.timing import limits
 from scalesweep.trainables.training import chance
 from scalesweep.trainables.training.snapshot import Snapshot, checksum, stamp
 from scalesweep.trainables.training.tally import StepAside

@@ -89,7 +89,7 @@ class _Kept:
     is_refused: bool = False
 
 
-class _Pass:
+class _Iteration:
     def __init__(self, training: Training, loader: DataLoader[Any], kept: _Kept, changes: dict[str, Any]) -> None:
         self._training, self._loader, self._kept, self._changes = training, loader, kept, changes
         self._axes = _axes(changes)
@@ -291,7 +291,7 @@ def _serve(training: Training, loader: DataLoader[Any], served: DataLoader[Any])
             raise StepAside("the dataset counts on `worker_init_fn`")
         elif count and changes.keys() & {"num_workers", "persistent_workers"}:
             feed = Feed(served, _settings(served, changes))
-            feed.batches = _Pass(training, served, kept, changes).batches(weakref.proxy(feed))
+            feed.batches = _Iteration(training, served, kept, changes).batches(weakref.proxy(feed))
             next(feed.batches)
             feed.batches = reading.writing_through(served, feed.batches)
             return feed

@@ -17,22 +17,22 @@ from typing import Any
 
 from scalesweep.trainables.hooks import backups
 from scalesweep.trainables.hooks.patcher import Function, after_import, around
-from scalesweep.trainables.job import Brief
+from scalesweep.trainables.vocabulary.job import RankSetup
 
 FILE = "trail"  # in the mailbox: a line of JSON for each of the kinds below
 READ, WROTE, MISSED, VARIABLE = "read", "wrote", "missed", "variable"
 READY, SAVED = "ready", "saved"  # times: the script has its data; it is about to save a model
 _ALIKE = 64  # files read, of one suffix; a dataset has no end of them
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
-_OURS = tuple(str(Path(__file__).parents[2] / name) + "/" for name in ("trainables", "vocabulary"))
+_OURS = (f"{Path(__file__).parents[1]}/",)
 _GO_BETWEENS = ("os", "posixpath", "genericpath", "pathlib", "collections.abc", "configparser", __package__ or "")
 _INSTALLED = ("/site-packages/", "/dist-packages/")
 
 
 class Trail:
-    def __init__(self, brief: Brief) -> None:
-        self._path, self._backups = Path(brief.mailbox, FILE), brief.backups
-        self._untold = ("/proc/", "/sys/", "/dev/", brief.mailbox, *_OURS)
+    def __init__(self, setup: RankSetup) -> None:
+        self._path, self._backups = Path(setup.mailbox, FILE), setup.backups
+        self._untold = ("/proc/", "/sys/", "/dev/", setup.mailbox, *_OURS)
         self._seen: set[tuple[str, Any]] = set()
         self._alike: Counter[str] = Counter()
         self._is_traced = lambda: False

@@ -15,7 +15,7 @@ from scalesweep.trainables.levers.lever import Lever
 from scalesweep.trainables.proof.audit import Auditor
 from scalesweep.trainables.training import intermediates
 from scalesweep.trainables.training.training import Training
-from scalesweep.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.axes import AXES
 
 
 def declared() -> dict[str, Lever]:

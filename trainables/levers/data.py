@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from scalesweep.trainables import limits
 from scalesweep.trainables.data import cache
 from scalesweep.trainables.data.resident import ResidentDataset
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage
+from scalesweep.trainables.timing import limits
 from scalesweep.trainables.training.loaders import Feed
 from scalesweep.trainables.training.training import Training
 

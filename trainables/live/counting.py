@@ -11,21 +11,21 @@ from torch import nn
 from torch.autograd import _get_sequence_nr as _nodes_made
 
 from scalesweep.trainables.hooks.patcher import Function
+from scalesweep.trainables.live.iterations import Iterations
 from scalesweep.trainables.live.ledger import Counted, Ledger
-from scalesweep.trainables.live.passes import Passes
 from scalesweep.trainables.training import batches, graph
 from scalesweep.trainables.training.model import Model
 from scalesweep.trainables.training.training import Training
 
 
 class Counting:
-    def __init__(self, training: Training, passes: Passes, ledger: Ledger) -> None:
+    def __init__(self, training: Training, iterations: Iterations, ledger: Ledger) -> None:
         self.on_first_backward: list[Callable[[], None]] = []
         self.first_backward: float | None = None
         self.dtypes: set[torch.dtype] = set()  # that the first forward passes computed in
         self.is_compiled = False  # some of them
         self.losses: deque[torch.Tensor] = deque(maxlen=8)
-        self._training, self._passes, self._ledger = training, passes, ledger
+        self._training, self._iterations, self._ledger = training, iterations, ledger
         self._next_loss = 0
         self._outputs: weakref.WeakSet[Any] = weakref.WeakSet()  # storages
 
@@ -42,15 +42,15 @@ class Counting:
             self._training.overflows.append(overflow)
 
     def _backward(self, inner: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        passes = self._passes
-        if passes.stretches:
-            passes.settle()
-        elif passes.fetched:
-            passes.turn, passes.fetched = passes.turn + 1, False
-        if passes.steps < 2:
+        iterations = self._iterations
+        if iterations.activities:
+            iterations.settle()
+        elif iterations.fetched:
+            iterations.turn, iterations.fetched = iterations.turn + 1, False
+        if iterations.steps < 2:
             self._study_loss(tensors)
-        if passes.steps >= self._next_loss:
-            self._next_loss, loss = passes.steps + 8, tensors[0] if type(tensors) is tuple else tensors
+        if iterations.steps >= self._next_loss:
+            self._next_loss, loss = iterations.steps + 8, tensors[0] if type(tensors) is tuple else tensors
             if isinstance(loss, torch.Tensor) and not loss.ndim:
                 self.losses.append(loss.detach())
         try:

@@ -20,7 +20,7 @@ def watch(run: Run) -> None:
         inner = model.call
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if run.passes.steps < _STEPS and torch.is_grad_enabled():
+            if run.iterations.steps < _STEPS and torch.is_grad_enabled():
                 given = batches.reachable_tensors((args, kwargs))
                 inputs.append(tuple(checksum(each.cpu()) for each in given if _is_plain(each)))
             return inner(*args, **kwargs)

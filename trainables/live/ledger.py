@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from scalesweep.trainables.job import Invalid, Job
-from scalesweep.trainables.live.passes import Passes
+from scalesweep.trainables.live.iterations import Iterations
 from scalesweep.trainables.live.sizes import UNKNOWN
 from scalesweep.trainables.timing.messages import Rhythm
 from scalesweep.trainables.training import graph
 from scalesweep.trainables.training.model import Model
+from scalesweep.trainables.vocabulary.job import Invalid, Job
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ _UNFED = 3  # steps after a loader's end, past which the script is taken to keep
 
 
 class Ledger:
-    def __init__(self, job: Job, passes: Passes) -> None:
+    def __init__(self, job: Job, iterations: Iterations) -> None:
         self.by_inputs = True  # no loader says how large the batches are
         self.has_waste = False  # since the last step a pass failed, or its work was thrown away
         self.wasted = self.last_batches = 0
@@ -40,7 +40,7 @@ class Ledger:
         self.called: set[Counted] = set()
         self.on_change = lambda: None  # the way of counting has changed
         self.shapes: deque[list[int]] = deque(maxlen=64)  # the sizes of the latest steps' batches
-        self._job, self._passes = job, passes
+        self._job, self._iterations = job, iterations
         self._calls: list[Call] = []  # that no backward pass has gone through yet
         self._backwards: list[list[Call]] = []  # since the last step
         self._applied = 0  # how many of those some optimizer has used
@@ -48,9 +48,12 @@ class Ledger:
         self._unfed = 0
         self._abandoned = False  # the loader has ended for good
         self._batches_per_pass = 1.0
+        self._zipped: tuple[list[int], int] | None = (
+            None  # a step of several loaders: its batches, and the models' rows
+        )
 
     def has_loader(self) -> bool:
-        return self._passes.first_fetch is not None and not self._abandoned
+        return self._iterations.first_fetch is not None and not self._abandoned
 
     def forward(self, model: Counted, given: torch.Tensor | None, derived: bool, before: int, after: int) -> None:
         if self._sentinel is not None and self._sentinel.grad is None:  # cleared before any optimizer used it
@@ -63,7 +66,7 @@ class Ledger:
 
     def backward(self, losses: Any) -> None:
         calls, self._calls = self._calls, []
-        if len(calls) > 1 and (self.by_inputs or self._passes.unspent() > len(self._backwards) + 1):
+        if len(calls) > 1 and (self.by_inputs or self._iterations.unspent() > len(self._backwards) + 1):
             calls = self._reached(calls, losses)
         self._backwards.append(calls)
         if calls and (weights := calls[-1][0].trainable) and weights[-1].grad is not None:
@@ -87,12 +90,12 @@ class Ledger:
     def forget(self) -> None:
         """Drops the passes so far, which belonged to steps that were not seen."""
         self._backwards, self._applied, self._sentinel, self.has_waste = [], 0, None, False
-        for each in self._passes.training:
+        for each in self._iterations.training:
             del each.unspent[:-1]
 
     def close(self) -> tuple[int, int]:
         """Ends a step. Returns its samples and its tokens."""
-        backwards, training = self._backwards, self._passes.training
+        backwards, training = self._backwards, self._iterations.training
         self._backwards, self._applied, self._sentinel = [], 0, None
         if self._calls:
             self._calls, self.has_waste = [], self.has_waste or len(backwards) > 0
@@ -104,6 +107,8 @@ class Ledger:
             sizes = self._unusual(backwards)
         if UNKNOWN in sizes:
             sizes = [size or self._stated("its loader's batches do not show it") for size in sizes]
+        if self._zipped or len(training) > 1:
+            sizes = self._with_kept(sizes, backwards)
         self.has_waste, self.last_batches = False, len(sizes)
         if sizes:
             self.shapes.append(sizes)
@@ -115,14 +120,27 @@ class Ledger:
                     tokens += shape[0] * shape[1]
         return sum(sizes), tokens
 
+    def _with_kept(self, sizes: list[int], backwards: list[list[Call]]) -> list[int]:
+        """A loader has ended, yet the models get as many rows as before: the script has kept its batches."""
+        rows = sum(call[1][0] for each in backwards for call in each if call[1])
+        live = [each for each in self._iterations.training if not each.is_over()]
+        if len(live) > 1 and len(sizes) > 1 and rows:
+            self._zipped = sizes, rows
+        elif self._zipped:
+            before, rows_before = self._zipped
+            missing = round(rows * sum(before) / rows_before) - sum(sizes)
+            if len(sizes) < len(before) and rows > rows_before - min(before) and missing > 0:
+                return before if rows == rows_before else [*sizes, missing]
+        return sizes
+
     def _unusual(self, backwards: list[list[Call]]) -> list[int]:
-        if self._abandoned or self._passes.current is None:
+        if self._abandoned or self._iterations.current is None:
             return self._from_inputs(backwards)
         self.by_inputs = False
-        sizes = [size for each in self._passes.training for size in self._spend(each, backwards)]
-        self._passes.retire()
+        sizes = [size for each in self._iterations.training for size in self._spend(each, backwards)]
+        self._iterations.retire()
         self._unfed = 0 if sizes else self._unfed + 1
-        if self._unfed >= _UNFED and self._passes.current.is_over():
+        if self._unfed >= _UNFED and self._iterations.current.is_over():
             self._abandoned = self.by_inputs = True
             self.on_change()
         return sizes
@@ -156,7 +174,7 @@ class Ledger:
             sizes = [_rows(first, each[0][1], stated) for each in read if each]
             if not self._abandoned or not self.shapes or max(sizes) <= max(map(max, self.shapes)):
                 return sizes
-        if self._abandoned and self._passes.current and self._passes.current.exhausted and self.shapes:
+        if self._abandoned and self._iterations.current and self._iterations.current.exhausted and self.shapes:
             count, size = self.usual()
             return [size] * min(count, max(1, len(backwards)))
         why = "is called several times for one loss" if any(read) else "is not given a tensor that shows it"
@@ -177,10 +195,10 @@ class Ledger:
         return counts.most_common(1)[0][0] if counts else (1, 0)
 
     def rhythm(self) -> Rhythm:
-        current = self._passes.current
+        current = self._iterations.current
         if current is None or self._abandoned:
             return Rhythm(0, math.inf if self._abandoned else None)
-        count = max(1, self.usual()[0] // max(1, len(self._passes.training)))
+        count = max(1, self.usual()[0] // max(1, len(self._iterations.training)))
         return Rhythm(current.workers // math.gcd(current.workers, count), current.length and current.length / count)
 
 

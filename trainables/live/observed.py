@@ -7,13 +7,13 @@ import torch
 
 from scalesweep.trainables import levers
 from scalesweep.trainables.hooks.patcher import Function, around
-from scalesweep.trainables.job import Invalid, Unsupported
 from scalesweep.trainables.levers import batched_fetch, precision
 from scalesweep.trainables.levers.compile import graphs_compiled, is_scripts_own
 from scalesweep.trainables.live import read_loss
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.training.loaders import ATTRIBUTES
-from scalesweep.vocabulary.axes import AXES, spell
+from scalesweep.trainables.vocabulary.axes import AXES, spell
+from scalesweep.trainables.vocabulary.job import Invalid, Unsupported
 
 _SETTLING = 8  # first steps, in which a lever may still be proving itself or capturing
 _OF_THE_LOADER = (*ATTRIBUTES, "data", "cache")
@@ -36,7 +36,7 @@ class Observed:
             around(torch.cuda.CUDAGraph, "replay")(self._replay)
 
     def _replay(self, original: Function, graph: Any) -> None:
-        self._graphed_steps.add(self._run.passes.steps)
+        self._graphed_steps.add(self._run.iterations.steps)
         original(graph)
 
     def _count_compiled(self) -> None:
@@ -107,7 +107,7 @@ class Observed:
         return self._scripts_own(axis)
 
     def _of_loader(self, axis: str) -> Any:
-        run, current = self._run, self._run.passes.current
+        run, current = self._run, self._run.iterations.current
         if current is None and axis in self._job.swept and axis not in self._job.passed and axis != "cache":
             raise Invalid(f"grid.{axis} cannot reach a script that has no DataLoader. Pass {{{axis}}} in `command`.")
         if axis == "batch_per_gpu":
@@ -125,7 +125,7 @@ class Observed:
         return precision.observe(self._run.training)
 
     def _scripts_own(self, axis: str) -> Any:
-        run, loader = self._run, self._run.passes.loader()
+        run, loader = self._run, self._run.iterations.loader()
         match axis:
             case "accumulate":
                 return run.ledger.usual()[0]
@@ -141,7 +141,7 @@ class Observed:
             case "group_by_length" | "compress_gradients":  # a script's own sampler or hook may do it, unseen
                 return None if self._job.asked(axis) is None else False
             case "cuda_graphs":
-                return len(self._graphed_steps) > run.passes.steps / 2
+                return len(self._graphed_steps) > run.iterations.steps / 2
             case "compile":  # an optimizer may be all that was compiled
                 models = run.trained()
                 is_models = not models or run.counting.is_compiled or any(map(is_scripts_own, models))

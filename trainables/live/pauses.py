@@ -7,12 +7,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from scalesweep.trainables.hooks.patcher import Function, after_import, around
-from scalesweep.trainables.live.passes import CHECKPOINT, EVAL, TRAIN, Passes
+from scalesweep.trainables.live.iterations import CHECKPOINT, EVAL, TRAIN, Iterations
 from scalesweep.trainables.training import batches
 from scalesweep.trainables.training.steps import Steps
 
 
-def watch(passes: Passes, steps: Steps, saving: Callable[[Any, bool], None]) -> None:
+def watch(iterations: Iterations, steps: Steps, saving: Callable[[Any, bool], None]) -> None:
     """`saving` is told the file, and whether a model is going into it."""
     mode = TRAIN
 
@@ -24,17 +24,17 @@ def watch(passes: Passes, steps: Steps, saving: Callable[[Any, bool], None]) -> 
             return result
         if any(own is first for own in module._parameters.values()):
             mode = TRAIN if module.training else EVAL
-            passes.note(mode)
+            iterations.note(mode)
         return result
 
     def save(original: Function, *args: Any, **kwargs: Any) -> Any:
         content, file, *_ = *args, *kwargs.values(), None, None
         saving(file, bool(steps.optimizers) or any(map(_is_model, batches.leaves(content, _is_model))))
-        passes.note(CHECKPOINT)
+        iterations.note(CHECKPOINT)
         try:
             return original(*args, **kwargs)
         finally:
-            passes.note(mode)
+            iterations.note(mode)
 
     around(torch, "save")(save)
     after_import("safetensors.torch")(lambda module: around(module, "save_file")(save))

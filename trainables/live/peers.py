@@ -13,16 +13,24 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from scalesweep.trainables.hooks.patcher import Function, after_import, around
-from scalesweep.trainables.job import ONE_PROCESS, SPAWNS, WRAPPED, Brief, Relaunch, TrialError, Unsupported
 from scalesweep.trainables.live.ledger import Ledger
+from scalesweep.trainables.vocabulary.job import (
+    ONE_PROCESS,
+    SPAWNS,
+    WRAPPED,
+    RankSetup,
+    Relaunch,
+    TrialError,
+    Unsupported,
+)
 
 _BUCKET = 10_000  # numbers; no metric has that many
 
 
 class Peers:
-    def __init__(self, brief: Brief, ledger: Ledger, abort: Callable[[TrialError], NoReturn]) -> None:
+    def __init__(self, setup: RankSetup, ledger: Ledger, abort: Callable[[TrialError], NoReturn]) -> None:
         self.uses_ddp = self.isolated = False
-        self._brief, self._job, self._ledger, self._abort = brief, brief.job, ledger, abort
+        self._setup, self._job, self._ledger, self._abort = setup, setup.job, ledger, abort
         self._reduced: Counter[torch.Size] = Counter()
         self._weights: list[torch.Tensor] = []
         self._control: Any = None
@@ -31,7 +39,7 @@ class Peers:
         job = self._job
 
         def join(original: Function, *args: Any, **kwargs: Any) -> Any:
-            spawned = multiprocessing.parent_process() or os.environ.get("RANK") != str(self._brief.rank)
+            spawned = multiprocessing.parent_process() or os.environ.get("RANK") != str(self._setup.rank)
             if job.gets_rank_variables and spawned:
                 self._abort(Relaunch(SPAWNS))
             return original(*args, **kwargs)
@@ -86,7 +94,7 @@ class Peers:
                 f"The point has gpus={gpus}, but the script trained on {used}. Pass {{gpus}} in `command`."
             )
         if ranks == 1:
-            return self._brief.rank
+            return self._setup.rank
         timeout = timedelta(seconds=self._job.measure.timeout_seconds + 60)
         self._control = dist.new_group(backend="gloo", timeout=timeout)  # on the host, so it never waits for a card
         return dist.get_rank()

@@ -13,14 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
 from scalesweep.trainables.hooks.patcher import Function, assign
-from scalesweep.trainables.job import FIND_UNUSED, Relaunch
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.training.loaders import Internal
 from scalesweep.trainables.training.model import Model
+from scalesweep.trainables.vocabulary.job import FIND_UNUSED, Relaunch
 
 
 def watch(run: Run) -> None:
-    run.training.shard = {"rank": run.brief.rank, "world_size": run.job.settings["gpus"]}
+    run.training.shard = {"rank": run.setup.rank, "world_size": run.job.settings["gpus"]}
     run.flags.append("wrapped_in_ddp")
     run.models.on_new.append(lambda model: _wrap(run, model))
     # Copies that draw their own batches would all draw the same ones.
@@ -32,7 +32,7 @@ def watch(run: Run) -> None:
             return whole(loader)
         if getattr(loader.sampler, "generator", False) is None:  # all ranks must shuffle alike
             vars(loader.sampler)["generator"] = torch.Generator().manual_seed(0)
-        return _Shard(whole(loader), run.brief.rank, run.job.settings["gpus"])
+        return _Shard(whole(loader), run.setup.rank, run.job.settings["gpus"])
 
     assign(DataLoader, "_index_sampler", property(sharded))
 
@@ -91,13 +91,17 @@ def _wrap(run: Run, model: Model) -> None:
 def _accumulates(run: Run) -> bool:
     """Whether more batches will come before the step, as they did in each of the latest steps."""
     counts = {len(sizes) for sizes in itertools.islice(reversed(run.ledger.shapes), 3)}
-    if len(run.models.all) > 1 or len(run.passes.training) > 1 or len(counts) > 1 or len(run.ledger.shapes) < 2:
+    if len(run.models.all) > 1 or len(run.iterations.training) > 1 or len(counts) > 1 or len(run.ledger.shapes) < 2:
         return False
     return run.steps.backwards + 1 < min(counts) and run.steps.last_backwards == min(counts)
 
 
 def _join(run: Run) -> None:
     if not dist.is_initialized():
-        seat, backend = run.brief.seat, "nccl" if run.job.device == "cuda" else "gloo"
-        meeting = f"file://{run.brief.mailbox}/rendezvous" if seat.nodes == 1 else f"tcp://{seat.master}:{seat.port}"
-        dist.init_process_group(backend, meeting, rank=run.brief.rank, world_size=run.job.settings["gpus"])
+        node_share, backend = run.setup.node_share, "nccl" if run.job.device == "cuda" else "gloo"
+        meeting = (
+            f"file://{run.setup.mailbox}/rendezvous"
+            if node_share.nodes == 1
+            else f"tcp://{node_share.master}:{node_share.port}"
+        )
+        dist.init_process_group(backend, meeting, rank=run.setup.rank, world_size=run.job.settings["gpus"])

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from scalesweep.trainables.job import Invalid, Relaunch, Report, TooLarge, TrialError
+from scalesweep.trainables.vocabulary.job import Invalid, Relaunch, Report, TooLarge, TrialError
 
 _OUT_OF_MEMORY = (
     "out of memory",

@@ -6,34 +6,34 @@ from typing import Any, NoReturn
 
 import torch
 
-from scalesweep.trainables.job import Brief, Report
 from scalesweep.trainables.live import reporting
 from scalesweep.trainables.live.counting import Counting
+from scalesweep.trainables.live.iterations import Iterations
 from scalesweep.trainables.live.ledger import Ledger
-from scalesweep.trainables.live.passes import Passes
 from scalesweep.trainables.live.peers import Peers
 from scalesweep.trainables.live.taps import Taps
 from scalesweep.trainables.timing.clock import Clock
 from scalesweep.trainables.training.model import Model
 from scalesweep.trainables.training.origins import Site
 from scalesweep.trainables.training.training import Training
+from scalesweep.trainables.vocabulary.job import RankSetup, Report
 
 
 class Run:
     clock: Clock  # from the first step on
 
-    def __init__(self, brief: Brief) -> None:
-        self.brief, self.job, self.rank = brief, brief.job, brief.rank
+    def __init__(self, setup: RankSetup) -> None:
+        self.setup, self.job, self.rank = setup, setup.job, setup.rank
         self.training = Training(self.job.device, self.job.guarded, lambda stream: True)
         self.steps, self.models = self.training.steps, self.training.models
-        self.passes = Passes()
-        self.ledger = Ledger(self.job, self.passes)
-        self.taps = Taps(self.passes, self.training.loaders)
-        self.counting = Counting(self.training, self.passes, self.ledger)
-        self.peers = Peers(brief, self.ledger, self.abort)
+        self.iterations = Iterations()
+        self.ledger = Ledger(self.job, self.iterations)
+        self.taps = Taps(self.iterations, self.training.loaders)
+        self.counting = Counting(self.training, self.iterations, self.ledger)
+        self.peers = Peers(setup, self.ledger, self.abort)
         self.flags: list[str] = []
         self.figures: dict[str, Any] = {}
-        self.origins: dict[str, Site | None] = {}  # by axis, and for pauses: the first line that asked for it
+        self.origins: dict[str, Site | None] = {}  # by kind of finding: the first line that asked for it
         self.after_step: defaultdict[int, list[Callable[[], Any]]] = defaultdict(list)  # by step, from 1 to 8
         self.experiment: Iterator[None] | None = None  # advanced after each step, in place of timing it
 
@@ -47,7 +47,7 @@ class Run:
         return list({id(weight): weight for weight in known}.values())
 
     def send(self, report: Report) -> None:
-        reporting.send(report, self.brief.mailbox)
+        reporting.send(report, self.setup.mailbox)
 
     def abort(self, error: BaseException) -> NoReturn:
         """Never by an exception, which the script might catch."""

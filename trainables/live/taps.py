@@ -13,7 +13,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from scalesweep.trainables.hooks.patcher import Function, around, assign
 from scalesweep.trainables.live import sizes
-from scalesweep.trainables.live.passes import Pass, Passes
+from scalesweep.trainables.live.iterations import Iteration, Iterations
+from scalesweep.trainables.training import origins
 from scalesweep.trainables.training.loaders import ATTRIBUTES, Feed, Loaders
 
 _MAIN_THREAD = threading.main_thread().ident
@@ -21,9 +22,9 @@ _DRAWN = "_scalesweep_drawn"  # on torch's iterator: the indices of each batch
 
 
 class Taps:
-    def __init__(self, passes: Passes, loaders: Loaders) -> None:
-        self.passes, self.loaders = passes, loaders
-        self.on_first_pass: Callable[[], None] = lambda: None
+    def __init__(self, iterations: Iterations, loaders: Loaders) -> None:
+        self.iterations, self.loaders = iterations, loaders
+        self.on_first_iteration: Callable[[], None] = lambda: None
         self.on_short_epoch: Callable[[], None] = lambda: None
         self.replay: Callable[[Tap], tuple[Any, int]] | None = None  # serves the training's fetches instead
         self.drain = False
@@ -50,7 +51,7 @@ class Tap:
     """What the training gets for an iterator."""
 
     def __init__(self, taps: Taps, loader: DataLoader[Any], iterate: Function) -> None:
-        self._own, self._taps, self._passes, self._iterate = loader, taps, taps.passes, iterate
+        self._own, self._taps, self._iterations, self._iterate = loader, taps, taps.iterations, iterate
         self.loader = taps.loaders.adjusted(loader)
         self._iterator: Any = None
         self._drawn: Any = None
@@ -59,17 +60,17 @@ class Tap:
         self.given = 0
         settings = {"data": "loader"} | {axis: getattr(self.loader, name) for axis, name in ATTRIBUTES.items()}
         hash(identity := weakref.ref(loader))  # a reference can be hashed later only if it was while alive
-        self.record = Pass(identity, settings, length_of(self.loader), weakref.ref(self))
-        if is_first := self._passes.first_fetch is None:
-            taps.on_first_pass()
-            self._passes.first_fetch = monotonic()
-        stretch, began = self._passes.stretch(self.record), monotonic()
+        self.record = Iteration(identity, settings, length_of(self.loader), weakref.ref(self), origins.here())
+        if is_first := self._iterations.first_fetch is None:
+            taps.on_first_iteration()
+            self._iterations.first_fetch = monotonic()
+        activity, began = self._iterations.activity(self.record), monotonic()
         if not self._is_replayed():
             self.open()
         if not self.is_held():
-            stretch.wait += _held_up(began)
+            activity.wait += _held_up(began)
         elif is_first:  # reading the dataset is start-up, not the first step
-            self._passes.first_fetch = monotonic()
+            self._iterations.first_fetch = monotonic()
 
     def __iter__(self) -> "Tap":
         return self
@@ -88,40 +89,40 @@ class Tap:
         return any(self.record.settings.get(axis) in places for axis in ("data", "cache"))
 
     def __next__(self) -> Any:
-        passes, record, taps = self._passes, self.record, self._taps
-        if passes.stretches or not record.begun or taps.drain or taps.replay or self._iterator is None:
+        iterations, record, taps = self._iterations, self.record, self._taps
+        if iterations.activities or not record.begun or taps.drain or taps.replay or self._iterator is None:
             return self._next_with_care()
         began = monotonic()
         try:
             batch, size = self.fetch()
         finally:
-            passes.wait += _held_up(began)
+            iterations.wait += _held_up(began)
         record.unspent.append(size)
-        passes.fetched = True
+        iterations.fetched = True
         return batch
 
     def _next_with_care(self) -> Any:
-        stretch, taps = self._passes.stretch(self.record), self._taps
+        activity, taps = self._iterations.activity(self.record), self._taps
         if taps.drain and self.record.training:
             taps.drain = False
-            stretch.wait += self._restart()
+            activity.wait += self._restart()
         began = monotonic()
         try:
             if taps.replay and self._is_replayed():
                 batch, size = taps.replay(self)
             else:
                 if self._iterator is None:
-                    self._passes.first = True
+                    self._iterations.first = True
                     self.open()
                 batch, size = self.fetch()
         finally:
-            stretch.wait += _held_up(began)
-        stretch.sizes.append(size)
+            activity.wait += _held_up(began)
+        activity.sizes.append(size)
         return batch
 
     def _is_replayed(self) -> bool:
         """A loader that nothing has trained on is replayed only while no other has been: in a rehearsal."""
-        trained = self._passes.trained
+        trained = self._iterations.trained
         return self._taps.replay is not None and (self.record.identity in trained or not trained)
 
     def open(self) -> None:
@@ -171,14 +172,14 @@ class Tap:
         """
         if self.given == self.record.length:  # a true end comes first
             return 0
-        began, clock = monotonic(), self._passes.clock
+        began, clock = monotonic(), self._iterations.clock
         if clock:
             clock.wait(clock.mark())
         idle = monotonic()
         self._iterator = None
         stopped = monotonic()
         self.open()
-        self._left, self._passes.first = self.record.length, True
+        self._left, self._iterations.first = self.record.length, True
         start_s = 0.0 if self.record.settings.get("persistent_workers") else monotonic() - stopped
         return start_s + min(start_s, stopped - idle) - (idle - began)
 

@@ -6,12 +6,12 @@ The training cannot be asked to step. So an experiment is a generator, and each 
 from collections.abc import Iterator
 from typing import Any
 
-from scalesweep.trainables.job import LOOK, Report
 from scalesweep.trainables.live import reporting
 from scalesweep.trainables.live.run import Run
-from scalesweep.trainables.probes import buckets, costs, isolation, kernels, lines
+from scalesweep.trainables.probes import buckets, costs, experiments, isolation, kernels, lines
 from scalesweep.trainables.probes.collector import Collector
 from scalesweep.trainables.probes.replay import Replay, Stopwatch
+from scalesweep.trainables.vocabulary.job import LOOK, Report
 
 
 def diagnose(run: Run, report: Report, collector: Collector | None) -> Iterator[None]:
@@ -35,8 +35,9 @@ def _findings(run: Run, report: Report, collector: Collector | None) -> Iterator
             if group.get("lr") is not None:
                 group["lr"] = group["lr"] * 0
 
+    cures: experiments.Cures = {}
     if collector:
-        report.profile = yield from lines.profile(run, report, collector)
+        cures = yield from lines.profile(run, report, collector)
         report.flags += run.flags
         yield {}
     if not run.ledger.by_inputs:
@@ -57,6 +58,9 @@ def _findings(run: Run, report: Report, collector: Collector | None) -> Iterator
     report.diagnosed = True
     if replay and replay.loader is not None and not replay.is_held:
         yield costs.loading(run, replay.loader)
+    if any(cures.values()) and run.job.settings["gpus"] == 1:
+        yield {}
+        report.profile["gains"] |= yield from experiments.measure(run, figures, cures)
     if device.type == "cuda":
         yield {"matmul_tflop_per_s": costs.matmul_rate(run, figures["precision"])}
     yield {}

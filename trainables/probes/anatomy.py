@@ -20,7 +20,7 @@ from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes.kernels import is_compute, is_on_card
 from scalesweep.trainables.probes.stacks import part_of
 from scalesweep.trainables.training import origins
-from scalesweep.vocabulary.parts import EXPECTED, Part
+from scalesweep.trainables.vocabulary.parts import EXPECTED, Part
 
 Line = tuple[str, int]
 _MARK, _BACKWARD = "scalesweep.mark", "autograd::engine::evaluate_function: "
@@ -35,11 +35,26 @@ class _Mark(NamedTuple):
     nodes: int  # in the autograd graph so far
 
 
+_NOWHERE = _Mark(None, None, 0)
+
+
+def module_names(run: Run) -> dict[int, str]:
+    """By id. A model's own name for a module goes before the bare class of one that the script also calls."""
+    return {
+        id(module): f"{type(model.inner).__name__}.{name}".rstrip(".")
+        for model in sorted(run.models.all, key=lambda model: len(list(model.inner.modules())))
+        for name, module in model.inner.named_modules()
+    }
+
+
 class Anatomy:
     def __init__(self, run: Run) -> None:
         self.is_traced = False  # every line was seen
         self.parts: dict[Line, Part] = {}  # of the lines that do expected work, or loop over it
         self.kernels: defaultdict[tuple[Line | None, Part, str | None, str], float] = defaultdict(float)  # ms
+        self.forward: defaultdict[Line | None, float] = defaultdict(float)  # ms of the device's time, by line
+        # The same in the backward pass, by the line and the module that built the node, and by the node's name.
+        self.backward: defaultdict[tuple[Line | None, str | None, str], float] = defaultdict(float)
         self.spans: list[tuple[str, str, float, float]] = []  # lane, name, and the start and length in ms
         self._run, self._deadline = run, 0.0
         self._marks: list[_Mark] = []
@@ -47,11 +62,7 @@ class Anatomy:
         self._modules: list[str | None] = [None]
         self._runs: Counter[tuple[Line, str | None]] = Counter()
         self._callees: defaultdict[Line | None, set[int]] = defaultdict(set)
-        self._names = {
-            id(module): f"{type(model.inner).__name__}.{name}".rstrip(".")
-            for model in run.models.all
-            for name, module in model.inner.named_modules()
-        }
+        self._names = module_names(run)
 
     def take(self) -> Generator[None, None, None]:
         run, clock = self._run, self._run.clock
@@ -146,6 +157,9 @@ class Anatomy:
                 operators.append(event)
                 reached = event.start_ns() + event.duration_ns()
                 span("operator", event.name().removeprefix(_BACKWARD), event.start_ns(), event.duration_ns())
+        builders = self._builders(operators)
+        for operator in operators if self._run.clock.device.type == "cpu" else ():
+            self._charge(operator, self._mark_at(times, operator.start_ns()), builders, operator.duration_ns())
         launches = {event.correlation_id(): event.start_ns() for event in on_host if event.name().startswith("cu")}
         starts = [event.start_ns() for event in operators]
         for event in events:
@@ -156,12 +170,34 @@ class Anatomy:
                 operator = operators[at - 1] if (at := bisect.bisect(starts, launch)) else None
                 if operator and launch > operator.start_ns() + operator.duration_ns():
                     operator = None
-                mark = self._marks[at - 1] if (at := bisect.bisect(times, launch)) else _Mark(None, None, 0)
-                self.kernels[self._whose(event, operator, mark)] += event.duration_ns() / 1e6
+                mark = self._mark_at(times, launch)
+                self.kernels[self._whose(event, operator, mark, builders)] += event.duration_ns() / 1e6
+                if operator:
+                    self._charge(operator, mark, builders, event.duration_ns())
 
-    def _whose(self, kernel: Any, operator: Any, mark: _Mark) -> tuple[Line | None, Part, str | None, str]:
+    def _mark_at(self, times: list[int], moment: int) -> _Mark:
+        return self._marks[at - 1] if (at := bisect.bisect(times, moment)) else _NOWHERE
+
+    def _builders(self, operators: list[Any]) -> dict[int, _Mark]:
+        """Where each backward operator's node was built, by its start. Adding a gradient goes with the node before."""
+        found, mark = {}, _NOWHERE
+        for operator in (each for each in operators if each.name().startswith(_BACKWARD)):
+            if not operator.name().endswith("AccumulateGrad"):
+                at = bisect.bisect(self._marks, operator.sequence_nr(), key=lambda each: each.nodes)
+                mark = self._marks[at - 1] if at else _NOWHERE
+            found[operator.start_ns()] = mark
+        return found
+
+    def _charge(self, operator: Any, mark: _Mark, builders: dict[int, _Mark], nanoseconds: int) -> None:
+        if built := builders.get(operator.start_ns()):
+            self.backward[built.line, built.module, operator.name().removeprefix(_BACKWARD)] += nanoseconds / 1e6
+        else:
+            self.forward[mark.line] += nanoseconds / 1e6
+
+    def _whose(
+        self, kernel: Any, operator: Any, mark: _Mark, builders: dict[int, _Mark]
+    ) -> tuple[Line | None, Part, str | None, str]:
         name = (operator or kernel).name()
         if name.startswith(_BACKWARD):
-            at = bisect.bisect(self._marks, operator.sequence_nr(), key=lambda each: each.nodes)
-            return mark.line, Part.BACKWARD, self._marks[at - 1].module if at else None, name.removeprefix(_BACKWARD)
+            return mark.line, Part.BACKWARD, builders[operator.start_ns()].module, name.removeprefix(_BACKWARD)
         return mark.line, self.parts.get(mark.line, Part.OTHER) if mark.line else Part.OTHER, mark.module, name[:100]

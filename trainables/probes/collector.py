@@ -28,5 +28,5 @@ class Collector:
             passes = [each for each in passes if not each[2]]
         sites = Counter(site for *_, site in passes if site)
         calls = [site for site in sites if "collect(" in site.text()]
-        self._run.origins["gc_freeze"] = max(calls or sites, key=sites.__getitem__, default=None)
+        self._run.origins["collection"] = max(calls or sites, key=sites.__getitem__, default=None)
         return float(sum(seconds for _, seconds, _, _ in passes) / (time.monotonic() - since))

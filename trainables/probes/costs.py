@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from scalesweep.trainables.levers.precision import AUTOCAST
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import length_of
+from scalesweep.trainables.timing import limits
 
 _LOAD_SECONDS = 0.1
 
@@ -35,21 +36,30 @@ def loading(run: Run, loader: DataLoader[Any]) -> dict[str, float | None]:
     threads = torch.get_num_threads()
     if loader.num_workers:
         torch.set_num_threads(1)
-    began, computing = time.monotonic(), time.thread_time()
-    loaded = []
+    began, computing = time.monotonic() - _queued_s(), time.thread_time()
+    loaded, deadline = [], time.monotonic() + _LOAD_SECONDS
     for sample in source:
         loaded.append(sample)
-        if len(loaded) == samples or time.monotonic() - began > _LOAD_SECONDS:
+        if len(loaded) == samples or time.monotonic() > deadline:
             break
     if not loaded:
         return {}
     if loader.batch_sampler is not None:
         loader.collate_fn(loaded)
     scale = 1000 * samples / len(loaded)
-    found = {"load_ms": (time.monotonic() - began) * scale, "load_cpu_ms": (time.thread_time() - computing) * scale}
+    computed_s = time.thread_time() - computing
+    found = {
+        "load_ms": max(computed_s, time.monotonic() - _queued_s() - began) * scale,
+        "load_cpu_ms": computed_s * scale,
+    }
     if loader.num_workers:
         torch.set_num_threads(threads)
     return {**found, "dataset_samples": length_of(dataset)}
+
+
+def _queued_s() -> float:
+    """For how long this thread has wanted a core and had none. On a busy host that is no wait for storage."""
+    return sum(map(int, limits.read("/proc/thread-self/schedstat").split()[1:2])) / 1e9
 
 
 def matmul_rate(run: Run, precision: str) -> float:

@@ -19,7 +19,7 @@ def on_card(run: Run, step_s: float, most: int) -> Generator[None, None, float |
         yield from _pass(steps)
         return None
     torch.cuda.synchronize()
-    run.passes.pauses.clear()
+    run.iterations.pauses.clear()
     with profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiled:
         yield from _pass(steps)
         torch.cuda.synchronize()
@@ -33,7 +33,7 @@ def on_card(run: Run, step_s: float, most: int) -> Generator[None, None, float |
     for begin, end in spans:  # kernels on different streams overlap
         busy += max(0, end - max(begin, reached))
         reached = max(reached, end)
-    return busy / 1e6 / steps if spans and not run.passes.pauses else None
+    return busy / 1e6 / steps if spans and not run.iterations.pauses else None
 
 
 def is_on_card(event: Any) -> bool:

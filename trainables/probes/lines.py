@@ -5,28 +5,29 @@ import linecache
 import os
 import platform
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from scalesweep.trainables import levers, limits
 from scalesweep.trainables.hooks.patcher import Function, Patches
-from scalesweep.trainables.job import Report
 from scalesweep.trainables.live.run import Run
-from scalesweep.trainables.probes import balance, choices, padding, stacks, threads
+from scalesweep.trainables.probes import balance, choices, experiments, padding, stacks, threads
 from scalesweep.trainables.probes.anatomy import Anatomy
 from scalesweep.trainables.probes.collector import Collector
-from scalesweep.trainables.probes.replay import Stopwatch
-from scalesweep.trainables.probes.sampler import Sampler, Samples, Stack, admit
+from scalesweep.trainables.probes.gradients import Gradients
+from scalesweep.trainables.probes.leaks import Leaks
+from scalesweep.trainables.probes.sampler import Sampler, Samples, admit
 from scalesweep.trainables.probes.validating import Validating
 from scalesweep.trainables.training import batches, origins
 from scalesweep.trainables.training.origins import Site
-from scalesweep.vocabulary.parts import Part
+from scalesweep.trainables.vocabulary.job import Report
+from scalesweep.trainables.vocabulary.parts import Part
 
 _PAUSES = ("validation", "checkpoint")
 _SAMPLE_SECONDS, _SLOW_STEP_SECONDS = 0.8, 0.6
+_LONGEST_SECONDS = 5  # of sampling, if it must wait for a validation
 _MOST_WORKERS, _MOST_SPANS, _CONTEXT = 3, 5000, 2
 
 
@@ -36,30 +37,58 @@ def prepare() -> None:
     os.register_at_fork(after_in_child=lambda: admit(os.getppid()))
 
 
-def profile(run: Run, report: Report, collector: Collector) -> Generator[None, None, dict[str, Any]]:
-    """Returns what `analysis/diagnosis/lines.py` reads, and adds to the figures."""
+def profile(run: Run, report: Report, collector: Collector) -> Generator[None, None, experiments.Cures]:
+    """Gives the report what `analysis/diagnosis` reads. Returns the cures that are left to try, on a replay."""
     figures = report.figures
     began, pauses_ms = time.monotonic(), sum(figures.get(f"{kind}_ms") or 0 for kind in _PAUSES)
-    step_s, pauses_s = run.peers.agree([figures["step_ms"] / 1000, pauses_ms / 1000])
-    sample, anatomy = _Sample(run), Anatomy(run)
-    yield from sample.take(step_s, pauses_s)
+    step_s, pauses_s, validation_s = run.peers.agree(
+        [figures["step_ms"] / 1000, pauses_ms / 1000, (figures.get("validation_ms") or 0) / 1000]
+    )
+    sample, anatomy, gradients, leaks = _Sample(run), Anatomy(run), Gradients(run), Leaks()
+    yield from sample.take(step_s, pauses_s, must_validate=validation_s > 0.1 * step_s)
+    leaks.judge(sample.steps, sample.files())
     figures |= sample.figures() | {"collection_share": collector.share(report.window[0])}
     if step_s < _SLOW_STEP_SECONDS or run.clock.device.type == "cuda":
         yield from anatomy.take()
-        yield  # a profiler that began at once would find this one's last event still open
-    gains = yield from _try_levers(run, figures)
-    loader = choices.of_loader(run)
-    sites = {"batched_fetch": loader, "loader": loader} | run.origins
-    sites["padding"] = (figures["padding_share"] and padding.site(run.passes.loader())) or loader
-    sites["uneven"] = balance.site(run.passes.loader(), loader) if figures.get("uneven_share") else None
+    yield from gradients.look()  # in which the profiler's last event ends, too, before another profiler begins
+    loader, current = choices.of_loader(run), run.iterations.current
+    sites = {"rows": loader, "loader": loader, "iterator": current and current.site} | run.origins
+    sites["padding"] = (figures["padding_share"] and padding.site(run.iterations.loader())) or loader
+    sites["uneven"] = balance.site(run.iterations.loader(), loader) if figures.get("uneven_share") else None
     rows = [*sample.rows(anatomy, loader), *_kernel_rows(anatomy)]
+    place = "card" if run.clock.device.type == "cuda" else "main"
+    gradients.judge(
+        anatomy, {part: sum(r["ms"] for r in rows if (r["part"], r["place"]) == (part, place)) for part in Part}
+    )
+    rows = [each for row in rows for each in (_by_module(row, gradients) if row["place"] == place else [row])]
+    sites |= gradients.sites | leaks.sites
     named = {name: {"file": site.file, "line": site.line} for name, site in sites.items() if site}
-    source = _source([*rows, *named.values()], run.job.folder)
-    figures["profile_s"] = time.monotonic() - began
-    spans = sorted(anatomy.spans, key=lambda span: -span[3])[:_MOST_SPANS]
-    paused = [pause.kind for pause in run.passes.pauses]
-    found = {"rows": rows, "sites": named, "gains": gains, "source": source, "spans": spans, "paused": paused}
-    return found | {"host": platform.node(), "pauses_s": {kind: figures.get(f"{kind}_s") for kind in _PAUSES}}
+    details = {"shapes": f"The sampled steps had {figures['input_shapes']} shapes."} | gradients.details | leaks.details
+    profile = {
+        "source": _source([*rows, *named.values()], run.job.folder),
+        "rows": rows,
+        "sites": named,
+        "details": details,
+        "fractions": gradients.fractions,
+        "spans": sorted(anatomy.spans, key=lambda span: -span[3])[:_MOST_SPANS],
+        "paused": [pause.kind for pause in run.iterations.pauses],
+        "pauses_s": {kind: figures.get(f"{kind}_s") for kind in _PAUSES},
+        "has_evaluated": sample.has_evaluated,
+        "host": platform.node(),
+    }
+    profile["gains"] = yield from experiments.measure(run, figures, experiments.on_the_loader(run, report))
+    report.profile, figures["profile_s"] = profile, time.monotonic() - began
+    return gradients.cures() | experiments.on_a_replay(run, report)
+
+
+def _by_module(row: dict[str, Any], gradients: Gradients) -> list[dict[str, Any]]:
+    if row.get("module") or row["part"] not in gradients.by_module:
+        return [row]
+    return [
+        row | {"module": name, "ms": row["ms"] * share}
+        for name, share in gradients.by_module[row["part"]].items()
+        if share
+    ]
 
 
 def _source(places: list[dict[str, Any]], folder: str) -> dict[str, dict[int, str]]:
@@ -88,40 +117,6 @@ def _kernel_rows(anatomy: Anatomy) -> Iterator[dict[str, Any]]:
         }
 
 
-def _try_levers(run: Run, figures: dict[str, Any]) -> Generator[None, None, dict[str, float]]:
-    """The gain of each lever that has a suspect, from a few steps with it."""
-    gains, step_ms = {}, figures["step_ms"] - figures["restart_ms"]
-    if figures.get("workers") and figures["wait_ms"] - figures["restart_ms"] > 0.25 * step_ms:
-        return {}  # a few steps would live on batches that were fetched ahead
-    for axis, (is_suspect, cure) in _suspects(run, figures).items():
-        if run.peers.agree([is_suspect])[0]:
-            stopwatch, before = Stopwatch(run, step_ms / 1000), step_ms
-            # The host may have sped up since the window. The collector's pauses are too rare to time again.
-            if axis != "gc_freeze" and run.peers.agree([step_ms < 100])[0]:
-                before = min(before, (yield from stopwatch.time_ms(1)))
-            with levers.installed(run.training, {axis: cure}):
-                after = yield from stopwatch.time_ms(1)
-            gains[axis] = (before + figures["restart_ms"]) / (after + figures["restart_ms"])
-    return gains
-
-
-def _suspects(run: Run, figures: dict[str, Any]) -> dict[str, tuple[bool, Any]]:
-    """By axis: whether it may be costing time, and the value that would lift that cost."""
-    cores, on_card = max(1, limits.cores() // limits.local_ranks()), run.job.device == "cuda"
-    waits = figures.get("workers") == 0 and figures["wait_ms"] > 0.1 * figures["step_ms"]
-    return {
-        # cuDNN tries all its algorithms again on each new shape.
-        "cudnn_benchmark": (on_card and figures["cudnn_benchmark"] and (figures["input_shapes"] or 0) > 1, False),
-        "threads": (figures["threads"] > cores, cores),
-        "batched_fetch": (figures.get("batched_fetch") is False and waits, True),
-        "no_sync": (figures.get("no_sync") is False, True),
-        "static_graph": (figures.get("static_graph") is False and not figures["cuda_graphs"], True),
-        "gc_freeze": (figures["collection_share"] > 0.1, True),
-        "detect_anomaly": (bool(figures.get("detect_anomaly")), False),
-        "deterministic": (figures["deterministic"] if on_card else torch.are_deterministic_algorithms_enabled(), False),
-    }
-
-
 def _wait_for_card(run: Run) -> None:
     if run.clock.device.type == "cuda":
         torch.cuda.current_stream(run.clock.device).synchronize()
@@ -133,8 +128,18 @@ def _without_gradients(call: Function, args: Any, kwargs: Any) -> Any:
 
 
 def _stacks(samplers: Iterable[Sampler]) -> Samples:
-    counts: Counter[Stack] = sum((sampler.stacks() for sampler in samplers), Counter())
+    counts: Samples = defaultdict(float)
+    for sampler in samplers:
+        for stack, count in sampler.stacks().items():
+            counts[stack] += count
     return {stack: count for stack, count in counts.items() if not stacks.is_between_steps(stack)}
+
+
+def _work(found: stacks.Place) -> Part:
+    """What a sample of the validation was doing: running the model, loading, or anything else."""
+    if found.part in (Part.LOADING, Part.BATCHING):
+        return Part.LOADING
+    return Part.FORWARD if found.part == Part.VALIDATION else Part.OTHER
 
 
 class _Sample:
@@ -143,19 +148,20 @@ class _Sample:
     _balance: balance.Balance  # once it has been taken
 
     def __init__(self, run: Run) -> None:
+        self.steps, self.has_evaluated = 0, False
         self._run, self._step_ms = run, 0.0
         self._main: Samples = {}
         self._workers: Samples = {}
         self._shapes: set[Any] = set()
         self._inputs: deque[Any] = deque(maxlen=4)
-        self._validating = Validating(run.passes)
+        self._validating = Validating(run.iterations)
 
-    def take(self, step_s: float, pauses_s: float) -> Generator[None, None, None]:
-        """Both are what a step took in the timed window. Where steps turn out quicker, it takes more of them."""
-        run, program = self._run, self._run.brief.sampler
+    def take(self, step_s: float, pauses_s: float, must_validate: bool) -> Generator[None, None, None]:
+        """The times are what a step took in the timed window. Where steps turn out quicker, it takes more of them."""
+        run, program = self._run, self._run.setup.sampler
         admit(os.getpid())
-        main = [Sampler(program, os.getpid(), run.brief.mailbox)] if program else []
-        others = [Sampler(program, os.getpid(), run.brief.mailbox, main=False)] if program and threads.exist() else []
+        main = [Sampler(program, os.getpid(), run.setup.mailbox)] if program else []
+        others = [Sampler(program, os.getpid(), run.setup.mailbox, main=False)] if program and threads.exist() else []
         workers: dict[int, Sampler] = {}
         self._follow_worker(workers)
         for sampler in (*main, *others):
@@ -172,7 +178,10 @@ class _Sample:
                     self._follow_worker(workers)
                 took = time.monotonic() - began
                 self._step_ms, still = 1000 * took / steps, 1 - (time.thread_time() - worked) / took
-                left_s = run.peers.agree([_SAMPLE_SECONDS - took - steps * pauses_s])[0]
+                left_s = _SAMPLE_SECONDS - took - steps * pauses_s
+                if must_validate and took < _LONGEST_SECONDS and not self._has_validated():
+                    left_s = max(left_s, _SAMPLE_SECONDS / 2)
+                self.steps, left_s = steps, run.peers.agree([left_s])[0]
         for sampler in (*main, *others, *workers.values()):
             sampler.stop()
         self._main, self._workers = _stacks(main), _stacks(workers.values())
@@ -181,6 +190,14 @@ class _Sample:
         if others:
             unexplained = still * sum(self._main.values()) - self._asleep()
             self._main = threads.charged(self._main, _stacks(others), unexplained)
+
+    def _has_validated(self) -> bool:
+        """A rank that never does so does not hold up the others."""
+        kinds = {pause.kind for pause in self._run.iterations.pauses}
+        return "validation" in kinds or "validation" not in self._run.origins
+
+    def files(self) -> set[str]:
+        return {frame.file for stack in self._main for frame in stack if origins.owner(frame.file) is None}
 
     def _asleep(self) -> float:
         """Samples in which the main thread waits by design: for loader workers, or for a card's backward pass."""
@@ -191,10 +208,10 @@ class _Sample:
 
     def _follow_worker(self, samplers: dict[int, Sampler]) -> None:
         """One stands for all. Another takes its place if its epoch ends."""
-        brief, current = self._run.brief, self._run.passes.current
+        setup, current = self._run.setup, self._run.iterations.current
         workers = getattr(current and current.tap(), "_workers", None)
-        if brief.sampler and workers and workers[0].pid not in samplers and len(samplers) < _MOST_WORKERS:
-            samplers[workers[0].pid] = Sampler(brief.sampler, workers[0].pid, brief.mailbox)
+        if setup.sampler and workers and workers[0].pid not in samplers and len(samplers) < _MOST_WORKERS:
+            samplers[workers[0].pid] = Sampler(setup.sampler, workers[0].pid, setup.mailbox)
 
     @contextlib.contextmanager
     def _wrapped(self) -> Iterator[None]:
@@ -207,7 +224,7 @@ class _Sample:
                 if is_the_model and torch.is_grad_enabled():
                     self._inputs.append((args, kwargs))
                 if is_the_model and not torch.is_grad_enabled():
-                    output = _without_gradients(plain, args, kwargs)
+                    self.has_evaluated, output = True, _without_gradients(plain, args, kwargs)
                 else:
                     output = plain(*args, **kwargs)
                 _wait_for_card(run)
@@ -239,19 +256,20 @@ class _Sample:
     def rows(self, anatomy: Anatomy, loader: Site | None) -> Iterator[dict[str, Any]]:
         """Milliseconds of a sampled step. A worker's are those of the same length of its own time."""
         for process, counts in {"main": self._main, "worker": self._workers}.items():
-            places: defaultdict[stacks.Place, float] = defaultdict(float)
+            places: defaultdict[tuple[stacks.Place, Part], float] = defaultdict(float)
             for stack, count in counts.items():
                 if found := stacks.place(stack):
                     validates = process == "main" and found.part != Part.CHECKPOINT and self._validating.holds(stack)
-                    places[found._replace(part=Part.VALIDATION) if validates else found] += count
+                    places[found._replace(part=Part.VALIDATION) if validates else found, _work(found)] += count
             total = sum(counts.values())
-            for found, count in places.items():
+            for (found, work), count in places.items():
                 site = found.frame or (loader if found.part in (Part.LOADING, Part.BATCHING) else None)
                 yield {
                     "file": site and site.file,
                     "line": site and site.line,
                     "function": found.frame and found.frame.function,
                     "part": self._part(found, anatomy),
+                    "work": work,
                     "place": process,
                     "call": found.call,
                     "ms": self._step_ms * count / total,

@@ -17,14 +17,14 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 
 from scalesweep.trainables.hooks.patcher import Function, after_import, around, assign
-from scalesweep.trainables.job import Report
 from scalesweep.trainables.live import reporting
+from scalesweep.trainables.live.iterations import Iteration
 from scalesweep.trainables.live.observed import Observed
-from scalesweep.trainables.live.passes import Pass
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import Tap
 from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.loaders import Internal
+from scalesweep.trainables.vocabulary.job import Report
 
 _SHARED = "workers_share_seed"
 
@@ -93,7 +93,7 @@ def _seed_batches(run: Run) -> None:
             batch = original(fetcher, indices)
             for name, state in own.items():
                 if worker and chance.states()[name] != before[name]:
-                    Path(run.brief.mailbox, f"stream-{run.brief.rank}.{name}.{state}-{worker.id}").touch()
+                    Path(run.setup.mailbox, f"stream-{run.setup.rank}.{name}.{state}-{worker.id}").touch()
         return batch
 
     assign(DataLoader, "_index_sampler", property(sampler))
@@ -105,7 +105,7 @@ class _Notes:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._losses: list[torch.Tensor] = []  # of the step in progress
-        self._batches: defaultdict[Pass, list[list[int]]] = defaultdict(list)  # a checksum of each sample
+        self._batches: defaultdict[Iteration, list[list[int]]] = defaultdict(list)  # a checksum of each sample
         self._scaled: tuple[Any, Any] = None, None
         self._dataset: str | None = None  # the training's class of it
         run.steps.around_backward.append(self._note_loss)
@@ -129,7 +129,7 @@ class _Notes:
     def take(self, observed: Observed) -> Iterator[None]:
         run, curve = self._run, []
         del self._losses[: -run.steps.last_backwards]  # where no optimizer is seen, the first steps are not either
-        if (loader := run.passes.loader()) is not None:
+        if (loader := run.iterations.loader()) is not None:
             self._dataset = type(loader.dataset).__qualname__
         while True:
             curve.append(sum(loss.item() for loss in self._losses))
@@ -142,7 +142,7 @@ class _Notes:
             yield
         figures = reporting.describe(run.clock.device) | observed.settings() | self._samples()
         figures |= {"audits": len(run.training.audited), "step_error": max(run.training.audited, default=None)}
-        streams = [each.name.rpartition("-")[0] for each in Path(run.brief.mailbox).glob("stream-*")]
+        streams = [each.name.rpartition("-")[0] for each in Path(run.setup.mailbox).glob("stream-*")]
         flags = [*run.flags, _SHARED] if len(set(streams)) < len(streams) else run.flags
         run.send(Report(run.rank, figures=figures, flags=flags, losses=curve, gpus=run.ledger.cards))
         reporting.await_kill()

@@ -10,11 +10,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from scalesweep.trainables.data.deferred import Deferred
-from scalesweep.trainables.job import Report
 from scalesweep.trainables.live import reporting
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import Tap
 from scalesweep.trainables.training import batches
+from scalesweep.trainables.vocabulary.job import Report
 
 SECONDS = 0.25
 _BYTES = 2**28
@@ -88,7 +88,7 @@ class Stopwatch:
 
     def time_ms(self, period: int) -> Generator[None, None, float]:
         """Milliseconds a step. The host is not made to wait between the trial step and the timed ones."""
-        clock, pauses = self._run.clock, self._run.passes.pauses
+        clock, pauses = self._run.clock, self._run.iterations.pauses
         count = self.length(period)
         yield
         pauses.clear()

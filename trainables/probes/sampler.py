@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import signal
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PER_SECOND = 200
+_MOST_LOST = 5  # for each stack that was seen once
 _PR_SET_PTRACER = 0x59616D61
 
 
@@ -53,22 +55,34 @@ class Sampler:
     def stop(self) -> None:
         self._process.send_signal(signal.SIGINT)
 
-    def stacks(self) -> Counter[Stack]:
+    def stacks(self) -> Samples:
         """There are none if the host forbids reading the process, and py-spy has said why."""
         try:
-            self._process.communicate(timeout=5)
+            said, _ = self._process.communicate(timeout=5)
         except subprocess.TimeoutExpired:
             self._process.kill()
-            return Counter()
+            return {}
         if not self._file.is_file() or not self._file.stat().st_size:
-            return Counter()
+            return {}
         taken = json.loads(self._file.read_bytes())
         frames = [Frame(each["file"], each["line"], each["name"]) for each in taken["shared"]["frames"]]
         threads = [each for each in taken["profiles"] if each["name"].split()[1] == str(self._pid)]
         threads = threads or [each for each in taken["profiles"] if "MainThread" in each["name"]]
         if not self._main:
             threads = [each for each in taken["profiles"] if each not in threads]
-        return Counter(stack for thread in threads for stack in _whole(thread["samples"], frames))
+        counts = Counter(stack for thread in threads for stack in _whole(thread["samples"], frames))
+        failed = sum(map(int, re.findall(rb"Errors: (\d+)", said)))
+        lost = failed + sum(len(thread["samples"]) for thread in threads) - counts.total()
+        return _made_up_for(counts, lost if self._main else 0)
+
+
+def _made_up_for(counts: Counter[Stack], lost: int) -> Samples:
+    """Samples are lost while the stack keeps changing, which can be half of those in a library's Python.
+
+    Such code is also where stacks are seen only once, whereas a long kernel shows the same one again and again.
+    """
+    rare = sum(count == 1 for count in counts.values())
+    return {stack: count + (min(lost / rare, _MOST_LOST) if count == 1 else 0) for stack, count in counts.items()}
 
 
 def _whole(samples: list[list[int]], frames: list[Frame]) -> list[Stack]:

@@ -1,12 +1,14 @@
 """Says of a sampled stack which of the user's lines it belongs to, and which part of the step."""
 
 import functools
+import linecache
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from scalesweep.trainables.probes.sampler import Frame, Stack
 from scalesweep.trainables.training.origins import OURS, STANDARD, owner
-from scalesweep.vocabulary.parts import Part
+from scalesweep.trainables.vocabulary.parts import Part
 
 _FILES = {
     Part.COMPILING: ("torch/_dynamo/convert_frame",),
@@ -18,6 +20,7 @@ _FILES = {
     Part.EXCHANGE: ("torch/distributed/distributed_c10d",),
 }
 _OF_MODULES = {"_call_impl": Part.FORWARD, "_wrapped_call_impl": Part.FORWARD, "zero_grad": Part.OPTIMIZER}
+_DECORATOR = re.compile(r"<locals>|\b_?(wrap(per|ped)\w*|inner\w*|decorat\w+)$")
 
 
 class Place(NamedTuple):
@@ -51,14 +54,14 @@ def place(stack: Stack) -> Place | None:
     if Part.LOADING in parts:
         frame, inner = _split(stack[parts.index(Part.LOADING) :])  # a forked worker still has its parent's frames
         is_torchs = frame is None and all(owner(each.file) in ("torch", STANDARD) for each in inner)
-        return Place(frame, _call(inner), Part.BATCHING if is_torchs else Part.LOADING)
+        return Place(frame, _call(frame, inner), Part.BATCHING if is_torchs else Part.LOADING)
     frame, inner = _split(stack)
     if "_vote" in ours:  # a lever's own exchange, which stands in for DDP's
         return Place(frame, None, Part.BACKWARD)
     for part in (Part.COMPILING, Part.CHECKPOINT):
         if part in parts:
-            return Place(frame, _call(inner), part)
-    return Place(frame, _call(inner), _work(frame, inner, parts), Part.FORWARD in parts)
+            return Place(frame, _call(frame, inner), part)
+    return Place(frame, _call(frame, inner), _work(frame, inner, parts), Part.FORWARD in parts)
 
 
 def _work(frame: Frame | None, inner: list[Frame], parts: list[Part | None]) -> Part:
@@ -79,14 +82,14 @@ def _split(stack: Stack) -> tuple[Frame | None, list[Frame]]:
     return stack[last] if last >= 0 else None, [frame for frame in stack[last + 1 :] if owner(frame.file) != OURS]
 
 
-def _call(inner: list[Frame]) -> str | None:
-    """Where the stack entered its last third-party package, or else its first public function."""
-    packages = [package for frame in inner if (package := owner(frame.file)) not in ("torch", STANDARD)]
-    if packages:
-        entries = [frame for frame in inner if owner(frame.file) == packages[-1]]
-    else:
-        entries = [frame for frame in inner if frame.name[0] not in "_<"] or inner
-    entry = next(iter(entries), None)
+def _call(frame: Frame | None, inner: list[Frame]) -> str | None:
+    """The function that the user's line names. Else where the stack entered its last third-party package, or torch."""
+    written = re.findall(r"(\w+)\(", linecache.getline(frame.file, frame.line)) if frame else []
+    packages = [package for each in inner if (package := owner(each.file)) not in ("torch", STANDARD)]
+    entries = [each for each in inner if not packages or owner(each.file) == packages[-1]]
+    plain = [each for each in entries if not _DECORATOR.search(each.function)]
+    named = [each for each in inner if each.name in written]
+    entry = next(iter(named or [each for each in plain if packages or each.name[0] not in "_<"] or plain), None)
     if entry is None:
         return None
     package = owner(entry.file)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from scalesweep.trainables.hooks.patcher import Patches
-from scalesweep.trainables.live.passes import Pass, Passes
+from scalesweep.trainables.live.iterations import Iteration, Iterations
 from scalesweep.trainables.probes.sampler import Frame, Stack
 from scalesweep.trainables.training.origins import OURS, owner, syntax
 
@@ -22,8 +22,8 @@ class _Region(NamedTuple):
 
 
 class Validating:
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
+    def __init__(self, iterations: Iterations) -> None:
+        self._iterations = iterations
         self._training: list[Stack] = []
         self._regions: set[_Region] = set()
 
@@ -34,17 +34,17 @@ class Validating:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Only what the timing also takes for validation counts."""
-        passes, plain, turns = self._passes, self._passes.note, []
+        iterations, plain, turns = self._iterations, self._iterations.note, []
 
-        def note(what: Pass | str) -> None:
+        def note(what: Iteration | str) -> None:
             plain(what)
-            turns.append((passes.stretches[-1], _here()))
+            turns.append((iterations.activities[-1], _here()))
 
         with Patches() as patches:
-            patches.set(passes, "note", note)
+            patches.set(iterations, "note", note)
             yield
-        began = {id(pause.begin) for pause in passes.pauses if pause.kind == "validation"}
-        fetches = {stack for turn, stack in turns if isinstance(turn.what, Pass) and turn.what.training}
+        began = {id(pause.begin) for pause in iterations.pauses if pause.kind == "validation"}
+        fetches = {stack for turn, stack in turns if isinstance(turn.what, Iteration) and turn.what.training}
         stacks = {stack for turn, stack in turns if id(turn.mark) in began}
         self._regions = {region for stack in stacks if (region := _region(stack, [*self._training, *fetches]))}
 

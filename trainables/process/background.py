@@ -9,26 +9,26 @@ import sys
 import tempfile
 from typing import Any
 
-from scalesweep.trainables.job import Brief, Invalid, Job, Seat
 from scalesweep.trainables.process import command, variables
 from scalesweep.trainables.process.foreground import PR_SET_PDEATHSIG, accounts_in, prctl
+from scalesweep.trainables.vocabulary.job import Invalid, Job, NodeShare, RankSetup
 
 
 class Background:
-    def __init__(self, job: Job, seat: Seat, threads: str | None) -> None:
+    def __init__(self, job: Job, node_share: NodeShare, threads: str | None) -> None:
         self._mailbox = tempfile.TemporaryDirectory(prefix="scalesweep-", ignore_cleanup_errors=True)
         self._decoder, self._ranks = codecs.getincrementaldecoder("utf-8")("replace"), []
         self._output, written = os.pipe()
         os.set_blocking(self._output, False)
-        count = job.local_ranks(seat.nodes)
+        count = job.local_ranks(node_share.nodes)
         for local_rank in range(count):
-            brief = Brief(job, seat, seat.node * count + local_rank, self._mailbox.name)
+            setup = RankSetup(job, node_share, node_share.node * count + local_rank, self._mailbox.name)
             rank = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(local_rank)],
                 stdin=subprocess.DEVNULL,
                 stdout=written,
                 stderr=written,
-                env=variables.of_node(threads) | brief.exported(),
+                env=variables.of_node(threads) | setup.exported(),
                 start_new_session=True,
             )
             self._ranks.append(rank)
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's workers block some, and children inherit that
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    variables.set_for_rank(told := Brief.inherited(), int(sys.argv[1]))
+    variables.set_for_rank(told := RankSetup.inherited(), int(sys.argv[1]))
     os.chdir(told.job.folder)
     try:
         command.execute(told)

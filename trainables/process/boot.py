@@ -7,29 +7,29 @@ from typing import Any
 from scalesweep.trainables.hooks import renames, trackers
 from scalesweep.trainables.hooks.patcher import Patches, after_import
 from scalesweep.trainables.hooks.trail import Trail
-from scalesweep.trainables.job import APPLY, Brief, Job
+from scalesweep.trainables.vocabulary.job import APPLY, Job, RankSetup
 
 _conductors: list[Any] = []  # this process's, once it has one
 
 
 def attach() -> None:
-    brief = Brief.inherited()
-    if brief.job.kind == APPLY:
-        after_import("torch")(lambda _: apply(brief.job, brief.mailbox, Patches()))
+    setup = RankSetup.inherited()
+    if setup.job.kind == APPLY:
+        after_import("torch")(lambda _: apply(setup.job, setup.mailbox, Patches()))
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # as on a terminal; the script is killed, and never flushes
-    trail = Trail(brief)
+    trail = Trail(setup)
     trail.note_program()
-    if not brief.job.side_effects:
-        trackers.silence(brief.mailbox)
+    if not setup.job.side_effects:
+        trackers.silence(setup.mailbox)
         renames.patch()
 
     @after_import("torch")
     def watch(_: Any) -> None:
         from scalesweep.trainables.process.conductor import Conductor
 
-        _conductors.append(conductor := Conductor(brief))
+        _conductors.append(conductor := Conductor(setup))
         conductor.watch(trail)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import pynvml
 
-from scalesweep.trainables.job import Invalid
+from scalesweep.trainables.vocabulary.job import Invalid
 
 _SAMPLE_SECONDS = 0.25
 # Thermal and hardware slowdowns. Sitting at the power limit is what a busy card does, and is not among them.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from scalesweep.trainables.hooks import trackers
-from scalesweep.trainables.job import APPLY, RANKED, TERMINAL, Brief, Invalid, Job
+from scalesweep.trainables.vocabulary.job import APPLY, RANKED, TERMINAL, Invalid, Job, RankSetup
 
 _SITE = Path(__file__).with_name("site")
 _NEEDS = {  # what a script says when it lacks something
@@ -54,20 +54,20 @@ def _survive_launchers(folder: Path) -> None:
     os.environ.update(BASH_ENV=str(folder / "bash.env"), PATH=os.pathsep.join([str(folder), os.environ["PATH"]]))
 
 
-def execute(brief: Brief) -> NoReturn:
+def execute(setup: RankSetup) -> NoReturn:
     python = _python()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")]))
     os.environ["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
-    if not Path(brief.job.command[0]).name.startswith("python"):
-        _survive_launchers(Path(brief.mailbox, f"launchers-{brief.rank}"))
-    if brief.job.kind != APPLY:
+    if not Path(setup.job.command[0]).name.startswith("python"):
+        _survive_launchers(Path(setup.mailbox, f"launchers-{setup.rank}"))
+    if setup.job.kind != APPLY:
         os.environ.pop("PYTHONUNBUFFERED", None)  # a progress bar would make a system call of each character
-    if not brief.job.side_effects:
-        trackers.redirect(os.environ, brief.mailbox)
-    os.environ.update(brief.exported())
+    if not setup.job.side_effects:
+        trackers.redirect(os.environ, setup.mailbox)
+    os.environ.update(setup.exported())
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
         signal.signal(ignored, signal.SIG_DFL)
-    program, *arguments = brief.job.command
+    program, *arguments = setup.job.command
     if program.endswith(".ipynb"):
         program, arguments = "python", ["-m", "scalesweep.trainables.process.notebook", program, *arguments]
     program = str(python) if program in ("python", "python3") else program

@@ -11,46 +11,47 @@ import torch
 from scalesweep.trainables import levers, probes
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.hooks.trail import READY, SAVED, Trail
-from scalesweep.trainables.job import (
-    FIND_UNUSED,
-    ONE_PROCESS,
-    VERIFY,
-    WRAPPED,
-    Brief,
-    Invalid,
-    Report,
-    TrialError,
-    Unsupported,
-)
 from scalesweep.trainables.levers import precision
 from scalesweep.trainables.live import duplicates, pauses, replicas, reporting
 from scalesweep.trainables.live.observed import Observed
 from scalesweep.trainables.live.run import Run
-from scalesweep.trainables.probes import choices, collector, lines, losses
+from scalesweep.trainables.probes import choices, collector, gradients, lines, losses
 from scalesweep.trainables.timing.clock import Clock
 from scalesweep.trainables.timing.messages import Hello, address
 from scalesweep.trainables.timing.recorder import Next, Recorder
 from scalesweep.trainables.training.model import Model
+from scalesweep.trainables.vocabulary.job import (
+    FIND_UNUSED,
+    ONE_PROCESS,
+    VERIFY,
+    WRAPPED,
+    Invalid,
+    RankSetup,
+    Report,
+    TrialError,
+    Unsupported,
+)
 
 _EARLY = 8  # steps in which there may be more to do than to count
 _VERIFIED_EVERY = 16  # steps
 
 
 class Conductor:
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, setup: RankSetup) -> None:
         """Applies the point's settings. Nothing is counted before `watch`."""
-        self.run = run = Run(brief)
-        self._job, self._patches = brief.job, Patches()  # which stay until the rank is killed
+        self.run = run = Run(setup)
+        self._job, self._patches = setup.job, Patches()  # which stay until the rank is killed
         self._recorder: Recorder | None = None
         self._began, self._born = 0.0, time.monotonic()
         self._saved = False
         self._started = 0, 0.0  # an early step, and the time from the import of torch to its end
-        built_for = torch._C._cuda_getArchFlags() if brief.capability and torch.backends.cuda.is_built() else None
-        if error := reporting.missing_kernels(brief.capability, built_for):
+        built_for = torch._C._cuda_getArchFlags() if setup.capability and torch.backends.cuda.is_built() else None
+        if error := reporting.missing_kernels(setup.capability, built_for):
             run.abort(error)
         self._observed = Observed(run)
         if self._job.profile:
             choices.watch(run)
+            gradients.watch()
             lines.prepare()
         self._collector = collector.Collector(run) if self._job.profile else None
         self._install()
@@ -89,14 +90,14 @@ class Conductor:
             replicas.watch(run)
         elif self._job.command and self._job.settings["gpus"] > 1:
             duplicates.watch(run)
-        run.taps.on_first_pass = lambda: trail.moment(READY)
+        run.taps.on_first_iteration = lambda: trail.moment(READY)
         run.counting.on_first_backward[:0] = [run.peers.check_ranks, lambda: trail.moment(READY)]
         run.steps.on_succession.append(self._disturb)
         run.steps.on_step.append(self._on_step)
         run.ledger.on_change = self._disturb
         for part in (run.taps, run.counting, run.peers):
             part.watch()
-        pauses.watch(run.passes, run.steps, functools.partial(self._saving, trail))
+        pauses.watch(run.iterations, run.steps, functools.partial(self._saving, trail))
 
     def _saving(self, trail: Trail, file: Any, is_model: bool) -> None:
         trail.writing(file)
@@ -110,14 +111,14 @@ class Conductor:
             self._recorder.rhythm = self.run.ledger.rhythm()
 
     def _on_step(self, skipped: bool) -> None:
-        passes, recorder = self.run.passes, self._recorder
+        iterations, recorder = self.run.iterations, self._recorder
         try:
-            if passes.stretches:
-                passes.settle()
+            if iterations.activities:
+                iterations.settle()
             samples, tokens = self.run.ledger.close()
-            wait, first = passes.wait, passes.first
-            passes.wait, passes.first, passes.steps = 0.0, False, passes.steps + 1
-            if first or passes.steps <= _EARLY or passes.pauses or recorder is None:
+            wait, first = iterations.wait, iterations.first
+            iterations.wait, iterations.first, iterations.steps = 0.0, False, iterations.steps + 1
+            if first or iterations.steps <= _EARLY or iterations.pauses or recorder is None:
                 recorder = self._attend()
                 if recorder is None:
                     return
@@ -128,12 +129,12 @@ class Conductor:
 
     def _attend(self) -> Recorder | None:
         """All that a usual step does not need. Returns the recorder if the step is to be timed."""
-        run, passes = self.run, self.run.passes
-        if passes.steps == 1:
+        run, iterations = self.run, self.run.iterations
+        if iterations.steps == 1:
             self._begin()
-        if passes.steps <= 4:
-            self._started = passes.steps, time.monotonic() - self._born
-        for action in run.after_step.pop(passes.steps, ()):
+        if iterations.steps <= 4:
+            self._started = iterations.steps, time.monotonic() - self._born
+        for action in run.after_step.pop(iterations.steps, ()):
             action()
         if run.experiment:
             if next(run.experiment, StopIteration) is StopIteration:
@@ -141,12 +142,12 @@ class Conductor:
                 self._start_recorder(warm="replay_host_ms" in run.figures)
             return None
         recorder = self._recorder or self._start_recorder(warm=False)
-        if run.training.is_preparing and passes.steps <= _EARLY:
+        if run.training.is_preparing and iterations.steps <= _EARLY:
             recorder.disturb()  # a step that held an audit or a capture is no true one
         run.training.is_preparing = False
         recorder.rhythm = run.ledger.rhythm()
-        while passes.pauses:
-            recorder.pause(passes.pauses.pop())
+        while iterations.pauses:
+            recorder.pause(iterations.pauses.pop())
         return recorder
 
     def _begin(self) -> None:
@@ -157,17 +158,17 @@ class Conductor:
             raise Invalid(f"The script trains on {device.type}, not {job.device}. Pass --device {device.type}.")
         run.peers.check_ranks()
         run.rank = run.peers.join()
-        run.clock = run.passes.clock = Clock(device)
-        self._began = run.passes.first_fetch or run.counting.first_backward or time.monotonic()
+        run.clock = run.iterations.clock = Clock(device)
+        self._began = run.iterations.first_fetch or run.counting.first_backward or time.monotonic()
         run.send(Report(run.rank, "running"))
 
     def _start_recorder(self, warm: bool) -> Recorder:
         run = self.run
-        with address(run.brief.mailbox) as path:
+        with address(run.setup.mailbox) as path:
             meter = Client(path)
         share = run.ledger.cards / self._job.settings["gpus"]
         hello = Hello(run.rank, os.getpid(), self._began, self._job.give_up_below * share, warm)
-        run.passes.pauses.clear()
+        run.iterations.pauses.clear()
         self._recorder = Recorder(run.clock, meter, hello, run.peers.agree, time.monotonic() - self._began)
         run.taps.on_short_epoch = self._recorder.forget_drain
         return self._recorder

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from scalesweep.trainables.limits import read
+from scalesweep.trainables.timing.limits import read
 
-_SAMPLE_SECONDS = 0.3
+_SAMPLE_SECONDS, _LASTING_SECONDS = 0.3, 2
 _OTHERS, _FULL = 0.35, 0.8  # cores that others take, and the share of all cores in use, for a window to be disturbed
 _NEEDED = 0.5  # of a core for each rank; a training that mostly sleeps is not held up
 
@@ -19,6 +19,15 @@ class _Sample(NamedTuple):
     all_s: float
     own_s: float
     queued_s: float  # in which its processes wanted a core, and had none
+
+
+def taken() -> float | None:
+    """The cores that are in use before any trial, if they leave a training too little."""
+    allowed = os.sched_getaffinity(0)
+    used = (
+        sum(each for core, each in enumerate(psutil.cpu_percent(_SAMPLE_SECONDS, percpu=True)) if core in allowed) / 100
+    )
+    return used if used > _OTHERS and used + 1 > _FULL * len(allowed) + _OTHERS else None
 
 
 class CoreWatch:
@@ -38,6 +47,11 @@ class CoreWatch:
         times = [each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in self._cores]
         busy = sum(each.user + each.nice + each.system + each.steal for each in times)
         self._samples.append(_Sample(time.monotonic(), busy, own, queued))
+
+    def is_disturbed(self, ranks: int) -> bool:
+        """Whether it has been for some seconds now, and not only while a process started."""
+        now = time.monotonic()
+        return all(self.result((now - ago - _LASTING_SECONDS, now - ago), ranks)[1] for ago in (0, _LASTING_SECONDS))
 
     def result(self, window: tuple[float, float], ranks: int) -> tuple[dict[str, Any], list[str]]:
         inside = [sample for sample in self._samples if window[0] <= sample.time <= window[1]]

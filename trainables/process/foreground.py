@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from scalesweep.trainables.job import ACCOUNT, Brief, Invalid
 from scalesweep.trainables.process import command
+from scalesweep.trainables.vocabulary.job import ACCOUNT, Invalid, RankSetup
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 _PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -27,14 +27,14 @@ def accounts_in(mailbox: str) -> list[dict[str, Any]]:
 
 
 class Foreground:
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, setup: RankSetup) -> None:
         self._status: int | None = None
-        self._mailbox = brief.mailbox
+        self._mailbox = setup.mailbox
         self._pid = os.fork()
         if not self._pid:
             try:
                 prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-                command.execute(brief)
+                command.execute(setup)
             except Invalid as error:
                 print(f"error: {error}", file=sys.stderr, flush=True)
             finally:

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from scalesweep.trainables.limits import cores, read
+from scalesweep.trainables.timing.limits import cores, read
 
 
 def threads(ranks: int) -> int:

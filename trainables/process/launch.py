@@ -11,40 +11,40 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
-from scalesweep.trainables.job import TERMINAL, Brief
 from scalesweep.trainables.live import reporting
 from scalesweep.trainables.process import command, rank, variables
 from scalesweep.trainables.process.foreground import PR_SET_PDEATHSIG, prctl
 from scalesweep.trainables.process.output import Output
 from scalesweep.trainables.process.shield import Shield
+from scalesweep.trainables.vocabulary.job import TERMINAL, RankSetup
 
 
-def launch(first: Brief, shield: Shield | None) -> tuple[dict[int, int], dict[int, Output]]:
+def launch(first: RankSetup, shield: Shield | None) -> tuple[dict[int, int], dict[int, Output]]:
     """Returns the rank of each process id, and the output of each rank."""
-    job, seat = first.job, first.seat
-    local_ranks = job.local_ranks(seat.nodes)
+    job, node_share = first.job, first.node_share
+    local_ranks = job.local_ranks(node_share.nodes)
     started, outputs = {}, {}
     for local_rank in range(local_ranks):
-        brief = replace(first, rank=seat.node * local_ranks + local_rank)
-        outputs[brief.rank] = Output(Path(brief.mailbox, f"{brief.rank}.log"), TERMINAL in job.modes)
+        setup = replace(first, rank=node_share.node * local_ranks + local_rank)
+        outputs[setup.rank] = Output(Path(setup.mailbox, f"{setup.rank}.log"), TERMINAL in job.modes)
         if pid := os.fork():
-            started[pid] = brief.rank
+            started[pid] = setup.rank
             continue
         try:
             if shield:
                 shield.enter()
-            _settle(brief.mailbox, outputs[brief.rank])
-            variables.set_for_rank(brief, local_rank)
+            _settle(setup.mailbox, outputs[setup.rank])
+            variables.set_for_rank(setup, local_rank)
             os.chdir(job.folder)
             if job.command:
-                command.execute(brief)
+                command.execute(setup)
             if job.variables:  # torch has read many of them already
-                os.environ.update(brief.exported())
+                os.environ.update(setup.exported())
                 os.execv(sys.executable, [sys.executable, "-P", "-m", rank.__name__])
-            rank.main(brief)
+            rank.main(setup)
         except BaseException as error:
             traceback.print_exc()
-            reporting.send(reporting.failure(brief.rank, error), brief.mailbox)
+            reporting.send(reporting.failure(setup.rank, error), setup.mailbox)
             reporting.await_kill()
         finally:
             os._exit(1)

@@ -234,8 +234,9 @@ def _is_ours(place: Path) -> bool:
 def _above_ours(known: list[Path]) -> list[Path]:
     """Other users' folders that lie above one that we can write to, as far as a brief search finds them."""
     queue = deque(each for each in (*_folders(Path("/")), _MEMORY) if each.name not in _PROGRAMS)
-    found, deadline = [each.resolve() for each in known if each.is_dir()], time.monotonic() + _SEARCH_SECONDS
-    while queue and time.monotonic() < deadline:
+    found, deadline = [each.resolve() for each in known if each.is_dir()], time.monotonic() + 8 * _SEARCH_SECONDS
+    worked = time.thread_time() + _SEARCH_SECONDS  # so that a busy host does not shorten the search
+    while queue and time.thread_time() < worked and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             if os.access(place := queue.popleft(), os.W_OK):
                 found.append(place)

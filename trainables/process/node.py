@@ -6,11 +6,13 @@ import sys
 import tempfile
 from multiprocessing import Pipe
 
-from scalesweep.trainables.job import Invalid, Job, NodeResult, Seat
 from scalesweep.trainables.process import variables
+from scalesweep.trainables.vocabulary.job import Invalid, Job, NodeResult, NodeShare
 
 
 class Node:
+    PROGRAM = "scalesweep.trainables.process.parent"
+
     def __init__(self, threads: str | None = None) -> None:
         self._connection, theirs = Pipe()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the node)
@@ -18,7 +20,7 @@ class Node:
         self._state: str | None = None
         with theirs:
             subprocess.run(
-                [sys.executable, "-P", "-m", "scalesweep.trainables.process.parent", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", self.PROGRAM, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._errors,
@@ -34,10 +36,10 @@ class Node:
             last = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise Invalid(f"{os.uname().nodename} cannot start trials: {last}. Install scalesweep there.") from None
 
-    def start(self, job: Job, seat: Seat) -> None:
+    def start(self, job: Job, node_share: NodeShare) -> None:
         self.wait_until_ready()
         self._state = None
-        self._connection.send((job, seat))
+        self._connection.send((job, node_share))
 
     def poll(self, seconds: float) -> str | None:
         """'done' or 'broken' once the ranks have reported; they live until `stop`."""

@@ -39,7 +39,7 @@ def serve(connection: Connection) -> None:
         connection.send(result)
 
 
-if __name__ == "__main__":
+def main() -> None:
     # Ray kills an actor's children outright. As an orphan, this process sees the connection close and cleans up.
     if os.fork():
         os._exit(0)
@@ -51,3 +51,7 @@ if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
     os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

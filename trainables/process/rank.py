@@ -20,39 +20,39 @@ import torch.distributed as dist
 from threadpoolctl import threadpool_limits
 
 from scalesweep.trainables.hooks.trail import Trail
-from scalesweep.trainables.job import FIND_UNUSED, LOOK, Brief, Invalid, Job, Relaunch, Seat
 from scalesweep.trainables.live import reporting
 from scalesweep.trainables.probes.replay import rehearse
 from scalesweep.trainables.process.conductor import Conductor
-from scalesweep.trainables.workload import Workload
+from scalesweep.trainables.vocabulary.job import FIND_UNUSED, LOOK, Invalid, Job, NodeShare, RankSetup, Relaunch
 from scalesweep.trainables.workloads import loop
+from scalesweep.trainables.workloads.workload import Workload
 
 
-def main(brief: Brief) -> NoReturn:
+def main(setup: RankSetup) -> NoReturn:
     try:
-        _run(brief)
+        _run(setup)
     except BaseException as error:
         traceback.print_exc()
-        unused = isinstance(error, RuntimeError) and FIND_UNUSED in str(error) and FIND_UNUSED not in brief.job.modes
-        reporting.send(reporting.failure(brief.rank, Relaunch(FIND_UNUSED) if unused else error), brief.mailbox)
+        unused = isinstance(error, RuntimeError) and FIND_UNUSED in str(error) and FIND_UNUSED not in setup.job.modes
+        reporting.send(reporting.failure(setup.rank, Relaunch(FIND_UNUSED) if unused else error), setup.mailbox)
     reporting.await_kill()
 
 
-def _run(brief: Brief) -> None:
+def _run(setup: RankSetup) -> None:
     """Rank and world size come from torchrun's environment variables, which the workload may read too."""
-    job, rank, ranks = brief.job, brief.rank, int(os.environ["WORLD_SIZE"])
+    job, rank, ranks = setup.job, setup.rank, int(os.environ["WORLD_SIZE"])
     if torch.get_num_threads() != (threads := int(os.environ.get("OMP_NUM_THREADS", torch.get_num_threads()))):
         threadpool_limits(threads, "openmp")  # torch.set_num_threads makes a pool that slows each worker's start
-    devices = _devices(job, brief.seat)
+    devices = _devices(job, setup.node_share)
     if ranks > 1:
         dist.init_process_group(
             "nccl" if job.device == "cuda" else "gloo",
-            init_method=f"file://{brief.mailbox}/rendezvous" if brief.seat.nodes == 1 else "env://",
+            init_method=f"file://{setup.mailbox}/rendezvous" if setup.node_share.nodes == 1 else "env://",
             rank=rank,
             world_size=ranks,
             timeout=timedelta(seconds=job.measure.timeout_seconds + 60),
         )
-    trail, conductor = Trail(brief), Conductor(brief)
+    trail, conductor = Trail(setup), Conductor(setup)
     build = _import(job)
     _seed(0)  # every rank builds the same model and dataset
     workload = build(**job.params)
@@ -66,12 +66,12 @@ def _run(brief: Brief) -> None:
     loop.train(workload, job, devices, rank, ranks)
 
 
-def _devices(job: Job, seat: Seat) -> list[torch.device]:
+def _devices(job: Job, node_share: NodeShare) -> list[torch.device]:
     if job.device == "cpu":
         return [torch.device("cpu")]
     reporting.require_cuda()
-    visible = list(dict.fromkeys(seat.cards))
-    mine = seat.cards if job.settings["strategy"] == "dp" else [seat.cards[int(os.environ["LOCAL_RANK"])]]
+    visible = list(dict.fromkeys(node_share.cards))
+    mine = node_share.cards if job.settings["strategy"] == "dp" else [node_share.cards[int(os.environ["LOCAL_RANK"])]]
     devices = [torch.device("cuda", visible.index(card)) for card in mine]
     torch.cuda.set_device(devices[0])
     return devices
@@ -112,4 +112,4 @@ def _seed(seed: int) -> None:
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)
-    main(Brief.inherited())
+    main(RankSetup.inherited())

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from scalesweep.trainables.job import Invalid, Job
 from scalesweep.trainables.process import journal
 from scalesweep.trainables.process.mounts import View, refusal
 from scalesweep.trainables.process.traces import Traces
+from scalesweep.trainables.vocabulary.job import Invalid, Job
 
 _CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "PYTHONPYCACHEPREFIX")
 _SHELF_SECONDS = 86_400

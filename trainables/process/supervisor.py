@@ -13,8 +13,6 @@ from pathlib import Path
 
 import psutil
 
-from scalesweep.trainables import limits
-from scalesweep.trainables.job import Brief, Job, NodeResult, Report, Seat
 from scalesweep.trainables.live.reporting import is_out_of_memory, is_too_large
 from scalesweep.trainables.process import command, host
 from scalesweep.trainables.process.cards import CardWatch, capability
@@ -22,17 +20,19 @@ from scalesweep.trainables.process.cores import CoreWatch
 from scalesweep.trainables.process.launch import launch
 from scalesweep.trainables.process.shield import Shield, caches
 from scalesweep.trainables.process.traces import Traces
+from scalesweep.trainables.timing import limits
 from scalesweep.trainables.timing.service import Meters
+from scalesweep.trainables.vocabulary.job import Job, NodeResult, NodeShare, RankSetup, Report
 
 _LOW_MEMORY = 0.07  # Ray starts killing its own workers at 0.05
 _SAMPLER = shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
 
 
 class Supervisor:
-    def __init__(self, job: Job, seat: Seat) -> None:
-        self._job, self._seat, self._began = job, seat, time.time()
+    def __init__(self, job: Job, node_share: NodeShare) -> None:
+        self._job, self._node_share, self._began = job, node_share, time.time()
         self._mailbox = Path(tempfile.mkdtemp(prefix="scalesweep-"))
-        self._cards, self._cores = CardWatch(seat.cards), CoreWatch()
+        self._cards, self._cores = CardWatch(node_share.cards), CoreWatch()
         self._free_memory, self._oom_kills = limits.memory()[0], host.oom_kills()
         self._deadline = time.monotonic() + min(job.measure.timeout_seconds, job.budget_s)
         self._next_look = 0.0
@@ -41,11 +41,11 @@ class Supervisor:
         self._faults: list[Report] = []
         self.meters = Meters(self._mailbox, job.measure)
         self._shield = Shield(job, self._mailbox) if job.command and not job.side_effects else None
-        oldest = min(filter(None, map(capability, seat.cards)), default=None)
-        brief = Brief(
-            job, seat, 0, str(self._mailbox), self._shield.backups if self._shield else None, _SAMPLER, oldest
+        oldest = min(filter(None, map(capability, node_share.cards)), default=None)
+        setup = RankSetup(
+            job, node_share, 0, str(self._mailbox), self._shield.backups if self._shield else None, _SAMPLER, oldest
         )
-        self._ranks, self._outputs = launch(brief, self._shield)
+        self._ranks, self._outputs = launch(setup, self._shield)
         self._first_rank = min(self._ranks.values())
 
     def poll(self) -> str | None:
@@ -56,7 +56,7 @@ class Supervisor:
             output.collect()
         reports = list(self._reports.values())
         finished = [report for report in reports if report.status == "ok" and report.final]
-        expected = self._job.settings["gpus"] // self._seat.nodes
+        expected = self._job.settings["gpus"] // self._node_share.nodes
         if sum(report.gpus for report in finished) >= expected:
             return "done"
         for pid, (reaped, status) in ended:
@@ -71,6 +71,8 @@ class Supervisor:
             self._cards.sample()
             if self._reports:
                 self._cores.sample(self.meters.stepped_s)
+                if self._cores.is_disturbed(expected):
+                    self.meters.shorten()
             self._check_limits()
         return "broken" if self._faults else None
 
@@ -143,9 +145,9 @@ class Supervisor:
         reports = [report for report in self._reports.values() if report.status != "running"]
         measured = [report for report in reports if report.status == "ok"]
         window = measured[0].window if measured else (0, 0)
-        figures, flags = self._cards.result(window, len(self._seat.cards))
-        used, disturbed = self._cores.result(window, self._job.settings["gpus"] // self._seat.nodes)
-        figures, flags = figures | used | {"cards": ",".join(self._seat.cards) or None}, flags + disturbed
+        figures, flags = self._cards.result(window, len(self._node_share.cards))
+        used, disturbed = self._cores.result(window, self._job.settings["gpus"] // self._node_share.nodes)
+        figures, flags = figures | used | {"cards": ",".join(self._node_share.cards) or None}, flags + disturbed
         log = "".join(f"--- rank {number} ---\n{text}" for number in self._outputs if (text := self._log(number)))
         traces = Traces(self._mailbox, self._began)
         self.meters.close()
@@ -156,7 +158,7 @@ class Supervisor:
             if self._shield.backups:
                 flags.append("no_overlay")
         shutil.rmtree(self._mailbox, ignore_errors=True)
-        if len(set(self._seat.cards)) < len(self._seat.cards):
+        if len(set(self._node_share.cards)) < len(self._node_share.cards):
             flags.append("shared_card")
         inputs = traces.inputs(self._shield is None, caches(self._job))
         return NodeResult(reports + self._faults, log, host.describe() | figures, flags, inputs)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from scalesweep.trainables.hooks import trail
-from scalesweep.trainables.job import Inputs
+from scalesweep.trainables.vocabulary.job import Inputs
 
 _LARGE_BYTES = 2**20
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from scalesweep.trainables.job import VERIFY, Inputs, Job, NodeResult, Report, Seat
+from scalesweep.trainables.vocabulary.job import VERIFY, Inputs, Job, NodeResult, NodeShare, Report
 
 _WORST = ("peak_memory_gib", "warmup_peak_memory_gib", "memory_growth_mib_per_s", "load_ms", "load_cpu_ms")
 _ON_THE_WAY = (
@@ -25,7 +25,7 @@ _CPU_IGNORES = {"cudnn_benchmark": True, "precision": "tf32", "pin_memory": True
 class Runner(Protocol):
     """A `node.Node`, here or on another machine."""
 
-    def start(self, job: Job, seat: Seat) -> None: ...
+    def start(self, job: Job, node_share: NodeShare) -> None: ...
     def poll(self, seconds: float) -> str | None: ...
     def stop(self) -> NodeResult: ...
 
@@ -46,11 +46,11 @@ class Outcome:
     failed_on: str | None = None  # the host of the rank that failed first
 
 
-def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outcome:
+def run_trial(job: Job, nodes: Sequence[Runner], shares: Sequence[NodeShare]) -> Outcome:
     """It starts again if the ranks need another mode, and once with a shorter window if the script ends too soon."""
     began, inputs, flags = time.time(), Inputs(), list[str]()
     while True:
-        results = _attempt(job, nodes, seats)
+        results = _attempt(job, nodes, shares)
         for result in results:
             inputs |= result.inputs
         needed = next((report.mode for result in results for report in result.reports if report.mode), None)
@@ -71,9 +71,9 @@ def run_trial(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> Outco
     return replace(outcome, figures=figures, flags=outcome.flags + flags, modes=job.modes, inputs=inputs)
 
 
-def _attempt(job: Job, nodes: Sequence[Runner], seats: Sequence[Seat]) -> list[NodeResult]:
-    for node, seat in zip(nodes, seats, strict=True):
-        node.start(job, seat)
+def _attempt(job: Job, nodes: Sequence[Runner], shares: Sequence[NodeShare]) -> list[NodeResult]:
+    for node, node_share in zip(nodes, shares, strict=True):
+        node.start(job, node_share)
     while "broken" not in (states := [node.poll(0.05) for node in nodes]) and not all(states):
         pass
     return [node.stop() for node in nodes]

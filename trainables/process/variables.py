@@ -5,8 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from scalesweep.trainables.job import SPAWNS, WRAPPED, Brief, Seat
 from scalesweep.trainables.process import host
+from scalesweep.trainables.vocabulary.job import SPAWNS, WRAPPED, NodeShare, RankSetup
 
 # Slurm and MPI describe the task that started Ray. A script that saw it would take it for its own rank.
 _OF_RAYS_TASK = re.compile(
@@ -33,22 +33,23 @@ def of_node(threads: str | None) -> dict[str, str]:
     return variables
 
 
-def set_for_rank(brief: Brief, local_rank: int) -> None:
-    job, seat, local_ranks = brief.job, brief.seat, brief.job.local_ranks(brief.seat.nodes)
-    sharing = job.settings["gpus"] // seat.nodes if SPAWNS in job.modes else local_ranks
+def set_for_rank(setup: RankSetup, local_rank: int) -> None:
+    job, node_share, local_ranks = setup.job, setup.node_share, setup.job.local_ranks(setup.node_share.nodes)
+    sharing = job.settings["gpus"] // node_share.nodes if SPAWNS in job.modes else local_ranks
     os.environ.setdefault("OMP_NUM_THREADS", str(host.threads(sharing)))
     if threads := job.asked("threads"):
         os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
-    if interface := host.interface(seat.address):
+    if interface := host.interface(node_share.address):
         # Left alone, gloo advertises whatever the host name resolves to, which is often a loopback address.
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, interface)
-    cards = seat.cards[local_rank : local_rank + 1] if WRAPPED in job.modes else seat.cards  # so "cuda" is its own
+    shared = node_share.cards
+    cards = shared[local_rank : local_rank + 1] if WRAPPED in job.modes else shared  # so "cuda" is its own
     os.environ.update(CUDA_VISIBLE_DEVICES=",".join(dict.fromkeys(cards)), SCALESWEEP_LOCAL_RANKS=str(local_ranks))
-    if len(set(seat.cards)) < len(seat.cards):  # NCCL lets ranks share a card only if they seem to be on other hosts
-        os.environ.update(NCCL_HOSTID=f"rank-{brief.rank}", NCCL_IB_DISABLE="1")
+    if len(set(shared)) < len(shared):  # NCCL lets ranks share a card only if they seem to be on other hosts
+        os.environ.update(NCCL_HOSTID=f"rank-{setup.rank}", NCCL_IB_DISABLE="1")
     if job.gets_rank_variables:
-        os.environ.update(_torchrun_variables(seat, local_rank, local_ranks))
+        os.environ.update(_torchrun_variables(node_share, local_rank, local_ranks))
     for name, value in job.variables.items():
         if value is None:
             os.environ.pop(name, None)
@@ -56,19 +57,19 @@ def set_for_rank(brief: Brief, local_rank: int) -> None:
             os.environ[name] = value
 
 
-def _torchrun_variables(seat: Seat, local_rank: int, local_ranks: int) -> dict[str, str]:
-    number, ranks = seat.node * local_ranks + local_rank, seat.nodes * local_ranks
+def _torchrun_variables(node_share: NodeShare, local_rank: int, local_ranks: int) -> dict[str, str]:
+    number, ranks = node_share.node * local_ranks + local_rank, node_share.nodes * local_ranks
     variables = {
         "RANK": number,
         "WORLD_SIZE": ranks,
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": local_ranks,
-        "GROUP_RANK": seat.node,
-        "GROUP_WORLD_SIZE": seat.nodes,
+        "GROUP_RANK": node_share.node,
+        "GROUP_WORLD_SIZE": node_share.nodes,
         "ROLE_RANK": number,
         "ROLE_WORLD_SIZE": ranks,
-        "MASTER_ADDR": seat.master,
-        "MASTER_PORT": seat.port,
+        "MASTER_ADDR": node_share.master,
+        "MASTER_PORT": node_share.port,
         "TORCHELASTIC_RUN_ID": "scalesweep",
     }
     return {name: str(value) for name, value in variables.items()}

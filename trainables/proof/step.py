@@ -20,7 +20,7 @@ _BITS = 10  # TF32's, which convolutions use anyway; the finest yardstick
 _OF_THE_LOSS = 0.25  # errors of the outputs that sum to this much add 1.5% to a squared error
 
 
-class _Pass(NamedTuple):
+class _Iteration(NamedTuple):
     outputs: Results
     gradients: Results
     buffers: Results  # what the call added to each
@@ -102,7 +102,7 @@ class Step:
         # The compiler may lay a tensor out anew, and so give it other dropout masks, as another seed would.
         return self._require_all_alike(own, found, self._run(drawing, rounding(), reseed=True))
 
-    def _require_all_alike(self, own: _Pass, found: _Pass, usual: _Pass) -> float:
+    def _require_all_alike(self, own: _Iteration, found: _Iteration, usual: _Iteration) -> float:
         require_alike(own.outputs, found.outputs, usual.outputs)
         require_alike(own.buffers, found.buffers, usual.buffers, norms=False)
         return require_alike(own.gradients, found.gradients, usual.gradients)
@@ -125,7 +125,7 @@ class Step:
         backward: bool = True,
         reseed: bool = False,
         arguments: Any = None,
-    ) -> _Pass:
+    ) -> _Iteration:
         model, module = self.model, self.model.inner
         state, leaves = Snapshot(roots(module), model.device.type), rerun.copied(arguments or self._arguments)
         args, kwargs = batches.map_leaves(_writable, leaves)
@@ -145,7 +145,7 @@ class Step:
                 model.state.settle()
             found = self._backward(layers, outputs, list(sources.values())) if backward else []
             now, left = dict(module.named_buffers()), tensors_at(state.changes())
-            return _Pass(
+            return _Iteration(
                 {
                     f"output {at + 1}": each.detach().clone() if _is_real(each) else None
                     for at, each in enumerate(outputs)

@@ -2,13 +2,13 @@
 
 import contextlib
 import re
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 GIB, MIB = 2**30, 2**20
+_SETTLED_STEPS = 16  # until then any training may still be allocating
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class MemoryLog:
         self._process = Path(f"/proc/{pid}")
         self._readings: list[_Reading] = []
 
-    def read(self, step: int, on_card: tuple[int, int] | None) -> None:
+    def read(self, step: int, now: float, on_card: tuple[int, int] | None) -> None:
         """`on_card` is the peak since the reading before, and what is in use now."""
         status = (self._process / "status").read_text()
         host = {key: int(kib) * 1024 for key, kib in re.findall(r"(\w+):\s+(\d+) kB", status)}
@@ -35,14 +35,13 @@ class MemoryLog:
         if not on_card:
             with contextlib.suppress(OSError):
                 (self._process / "clear_refs").write_text("5")  # resets VmHWM
-        self._readings.append(_Reading(step, time.monotonic(), peak, card, host.get("RssAnon", host["VmRSS"])))
+        self._readings.append(_Reading(step, now, peak, card, host.get("RssAnon", host["VmRSS"])))
 
     def figures(self, start: int) -> dict[str, float | None]:
-        """The peaks before and after step `start`, and the growth after it."""
+        """The peaks before and after step `start`, and the growth after it or else before."""
         split = next(i for i, reading in enumerate(self._readings) if reading.step >= start) + 1
         warm, steady = self._readings[:split], self._readings[split:] or self._readings[-1:]
-        times = np.array([reading.time for reading in steady])
-        growth = max(_growth(times, np.array([getattr(r, place) for r in steady])) for place in ("card", "host"))
+        growth = _growth(steady) or _growth([reading for reading in warm if reading.step >= _SETTLED_STEPS])
         return {
             "warmup_peak_memory_gib": max(reading.peak for reading in warm) / GIB,
             "peak_memory_gib": max(reading.peak for reading in steady) / GIB,
@@ -50,7 +49,12 @@ class MemoryLog:
         }
 
 
-def _growth(times: np.ndarray, used: np.ndarray) -> float:
+def _growth(readings: list[_Reading]) -> float:
+    times = np.array([reading.time for reading in readings])
+    return max(_slope(times, np.array([getattr(each, place) for each in readings])) for place in ("card", "host"))
+
+
+def _slope(times: np.ndarray, used: np.ndarray) -> float:
     """Bytes a second, if use rose by a real amount in each third of the time; an allocator settling does not."""
     if len(used) < 4:
         return 0.0

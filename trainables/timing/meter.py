@@ -3,10 +3,10 @@
 import math
 import statistics
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
-from scalesweep.trainables.job import Measure, Report
 from scalesweep.trainables.timing.memory import MemoryLog
 from scalesweep.trainables.timing.messages import MARK_SECONDS, TOLD, Hello, Rhythm, Update, Verdict
 from scalesweep.trainables.timing.window import (
@@ -22,6 +22,7 @@ from scalesweep.trainables.timing.window import (
     restart_share,
     warm_up,
 )
+from scalesweep.trainables.vocabulary.job import Measure, Report
 
 _GIVE_UP_SECONDS, _UNSTEADY = 0.3, 0.05
 
@@ -42,7 +43,7 @@ class Meter:
         self._update = update
         steps = self._read(update)
         known, count = len(steps.seconds), len(self._told)
-        self._memory.read(count, update.card_memory)
+        self._memory.read(count, self._column("ended")[-1], update.card_memory)
         start = max(warm_up(steps), update.floor)
         self.stepped_s = float(steps.seconds[start:].sum())
         starved = drain = done = False
@@ -52,6 +53,12 @@ class Meter:
         recent = steps.seconds[known // 2 :].mean() if known else math.inf
         gap = max(1, min(2 * count, int(self._horizon(self.stepped_s, recent) / recent)))
         return Verdict(drain, done, starved, gap, stride=max(1, min(gap // 4, int(MARK_SECONDS / recent))))
+
+    def shorten(self) -> None:
+        """Beside other processes the rate will not settle, so a longer window would only keep the user waiting."""
+        self._measure = replace(
+            self._measure, max_seconds=min(self._measure.max_seconds, 2 * self._measure.min_seconds)
+        )
 
     def _horizon(self, measured_s: float, step_s: float) -> float:
         """Seconds until the next check. Checks are close only when the end is, and rarer where steps are short."""

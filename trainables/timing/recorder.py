@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from scalesweep.trainables.job import Report
 from scalesweep.trainables.timing.clock import Clock, Mark, Pause
 from scalesweep.trainables.timing.messages import MARK_SECONDS, Hello, Rhythm, Update
+from scalesweep.trainables.vocabulary.job import Report
 
 Agree = Callable[[list[float]], list[float]]
 

@@ -5,9 +5,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from scalesweep.trainables.job import Measure
 from scalesweep.trainables.timing.messages import Hello, address
 from scalesweep.trainables.timing.meter import Meter
+from scalesweep.trainables.vocabulary.job import Measure
 
 
 class Meters:
@@ -41,6 +41,10 @@ class Meters:
         else:
             rank.send(meter.tell(message) if message else meter.report())
             self.stepped_s = meter.stepped_s
+
+    def shorten(self) -> None:
+        for meter in filter(None, self._meters.values()):
+            meter.shorten()
 
     def close(self) -> None:
         self._listener.close()

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from scalesweep.trainables.job import Job, TooLarge, TrialError
 from scalesweep.trainables.levers.precision import autocast
 from scalesweep.trainables.training import batches
-from scalesweep.trainables.workload import Workload
+from scalesweep.trainables.vocabulary.job import Job, TooLarge, TrialError
 from scalesweep.trainables.workloads import strategies
+from scalesweep.trainables.workloads.workload import Workload
 
 
 def train(workload: Workload, job: Job, devices: list[torch.device], rank: int, ranks: int) -> NoReturn:

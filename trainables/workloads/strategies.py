@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from scalesweep.trainables.job import FIND_UNUSED, Job
+from scalesweep.trainables.vocabulary.job import FIND_UNUSED, Job
 
 
 def distribute(model: nn.Module, job: Job, devices: list[torch.device]) -> nn.Module:

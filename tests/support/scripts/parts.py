@@ -1,6 +1,7 @@
-"""What the tests' short scripts are made of. Each forward pass of a Net takes 20 ms."""
+"""What the tests' short scripts are made of. Each forward pass of a Net takes 20 ms on the played clock."""
 
 # ruff: noqa: E402, F401
+import contextlib
 import gc
 import itertools
 import json
@@ -15,6 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+with contextlib.suppress(ImportError):
+    import played
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)

@@ -15,6 +15,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+import played  # noqa: F401  # isort: skip
+
 parser = argparse.ArgumentParser()
 for name, default in {"batch": 4, "samples": 100_000, "accumulate": 1, "steps": 10**9, "spawn": 0}.items():
     parser.add_argument(f"--{name}", type=int, default=default)

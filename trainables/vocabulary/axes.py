@@ -179,3 +179,43 @@ def label(settings: Settings) -> str:
     """An axis that was not set is not named."""
     named = {name: value for name, value in settings.items() if value is not None or name not in AXES}
     return " ".join(f"{name.removeprefix(PARAM)}={spell(value)}" for name, value in named.items())
+
+
+# What a setting does, for a reader who does not know its name. A key without a value stands for any value.
+_EFFECTS = {
+    "cache=device": "keeps the dataset on the GPU",
+    "cache=host": "keeps the dataset in memory",
+    "workers": "loads batches in {} worker processes",
+    "workers=0": "loads batches in the training's own process",
+    "persistent_workers=true": "keeps the workers from epoch to epoch",
+    "prefetch_factor": "has each worker prepare {} batches ahead",
+    "pin_memory=true": "pins the batches, for a faster copy",
+    "batched_fetch=true": "takes each batch's rows at once",
+    "group_by_length=true": "batches samples of like length",
+    "batch_per_gpu": "trains on {} samples at a time",
+    "accumulate": "exchanges gradients once in {} passes",
+    "precision": "computes in {}",
+    "channels_last=true": "lays images out as the fastest convolutions want them",
+    "cudnn_benchmark=true": "lets cuDNN pick its fastest convolutions",
+    "compile=true": "compiles the model",
+    "cuda_graphs=true": "replays the model's kernels without Python",
+    "fused_optimizer=true": "updates the weights in one kernel",
+    "threads": "computes on {} threads",
+    "threads=1": "computes on one thread",
+    "gc_freeze=true": "keeps Python's collector off long-lived objects",
+    "detect_anomaly=false": "turns anomaly detection off",
+    "deterministic=false": "allows algorithms whose last bits vary",
+    "read_loss=false": "does not wait for the loss at each step",
+    "strategy=ddp": "gives each GPU a process and a whole model",
+    "sync_batchnorm=false": "keeps batch statistics on each GPU",
+    "no_sync=true": "exchanges gradients once in each step",
+    "static_graph=true": "skips the search for unused parameters",
+    "bucket_mib": "exchanges gradients {} MiB at a time",
+    "bucket_views=true": "exchanges gradients without copying them",
+    "compress_gradients=true": "exchanges gradients in bf16",
+}
+
+
+def effect(axis: str, value: object) -> str:
+    setting = label({axis: value})
+    return _EFFECTS.get(setting, _EFFECTS.get(axis, f"sets {setting}")).format(spell(value))

@@ -1,4 +1,4 @@
-"""Tells the passes over a loader that train from those that validate, and finds the pauses between steps."""
+"""Tells the iterations over a loader that train from those that validate, and finds the pauses between steps."""
 
 import weakref
 from collections import Counter
@@ -6,18 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scalesweep.trainables.timing.clock import Clock, Mark, Pause
+from scalesweep.trainables.training.origins import Site
 
 TRAIN, EVAL, CHECKPOINT = "train", "eval", "checkpoint"
 
 
 @dataclass(eq=False)
-class Pass:
+class Iteration:
     """One iteration over a loader. It holds neither that nor its iterator, which would keep their workers alive."""
 
     identity: weakref.ref[Any]  # the loader
     settings: dict[str, Any]  # by axis
     length: int | None
     iterator: weakref.ref[Any] | None = None
+    site: Site | None = None  # where the script began it
     training: bool = False
     begun: bool = False  # it has delivered to a step
     exhausted: bool = False
@@ -36,23 +38,23 @@ class Pass:
 
 
 @dataclass
-class Stretch:
-    """Time in which the script did one thing: a pass's fetches, or TRAIN, EVAL or CHECKPOINT."""
+class Activity:
+    """Time in which the script did one thing: an iteration's fetches, or TRAIN, EVAL or CHECKPOINT."""
 
-    what: Pass | str
+    what: Iteration | str
     mark: Mark | None
     sizes: list[int] = field(default_factory=list)
     wait: float = 0
 
 
-class Passes:
+class Iterations:
     def __init__(self) -> None:
         self.clock: Clock | None = None
-        self.current: Pass | None = None  # the latest that trained
-        self.training: list[Pass] = []  # those that may still deliver
+        self.current: Iteration | None = None  # the latest that trained
+        self.training: list[Iteration] = []  # those that may still deliver
         self.trained: set[weakref.ref[Any]] = set()  # loaders
         self.first_fetch: float | None = None
-        self.stretches: list[Stretch] = []  # since the last backward pass; a usual step has none
+        self.activities: list[Activity] = []  # since the last backward pass; a usual step has none
         self.pauses: list[Pause] = []
         self.wait, self.first = 0.0, False  # of the step in progress
         self.steps = self.turn = 0  # a turn ends with a backward pass that follows a fetch
@@ -69,49 +71,49 @@ class Passes:
     def retire(self) -> None:
         self.training[:] = [each for each in self.training if each is self.current or not each.is_over()]
 
-    def stretch(self, each: Pass) -> Stretch:
-        if not self.stretches or self.stretches[-1].what is not each:
+    def activity(self, each: Iteration) -> Activity:
+        if not self.activities or self.activities[-1].what is not each:
             self.note(each)
-        return self.stretches[-1]
+        return self.activities[-1]
 
-    def note(self, what: Pass | str) -> None:
+    def note(self, what: Iteration | str) -> None:
         """The script turns to something else."""
-        self.stretches.append(Stretch(what, self.clock.mark() if self.clock else None))
+        self.activities.append(Activity(what, self.clock.mark() if self.clock else None))
 
     def settle(self) -> None:
         """Called at a backward pass or a step, when it is clear which of the batches before it were for training."""
-        stretches, self.stretches, self.fetched = self.stretches, [], False
+        activities, self.activities, self.fetched = self.activities, [], False
         self.turn += 1
-        self._find_training(stretches)
+        self._find_training(activities)
         # A model left in eval mode, or put there at every step, is training.
         habitual = self.steps - self._last_eval_step <= 1
-        for at, stretch in enumerate(stretches):
-            what, later = stretch.what, stretches[at + 1 :]
-            if isinstance(what, Pass) and what.training:
-                self._deliver(what, stretch)
+        for at, activity in enumerate(activities):
+            what, later = activity.what, activities[at + 1 :]
+            if isinstance(what, Iteration) and what.training:
+                self._deliver(what, activity)
                 continue
             if what == EVAL:
                 self._last_eval_step = self.steps
                 if habitual or not any(each.what == TRAIN for each in later):
                     continue
-            if what != TRAIN and self.clock and stretch.mark:
+            if what != TRAIN and self.clock and activity.mark:
                 end = later[0].mark if later else None
                 kind = "checkpoint" if what == CHECKPOINT else "validation"
-                self.pauses.append(Pause(kind, stretch.mark, end or self.clock.mark()))
+                self.pauses.append(Pause(kind, activity.mark, end or self.clock.mark()))
 
-    def _deliver(self, each: Pass, stretch: Stretch) -> None:
-        each.unspent += stretch.sizes
-        self.wait += stretch.wait
-        if stretch.sizes and not each.begun:
+    def _deliver(self, each: Iteration, activity: Activity) -> None:
+        each.unspent += activity.sizes
+        self.wait += activity.wait
+        if activity.sizes and not each.begun:
             self.first = each.begun = True
             self.current = each
             self.training.append(each)
 
-    def _find_training(self, stretches: list[Stretch]) -> None:
-        fetched: Counter[Pass] = Counter()
-        for stretch in stretches:
-            if isinstance(stretch.what, Pass):
-                fetched[stretch.what] = fetched.pop(stretch.what, 0) + len(stretch.sizes)
+    def _find_training(self, activities: list[Activity]) -> None:
+        fetched: Counter[Iteration] = Counter()
+        for activity in activities:
+            if isinstance(activity.what, Iteration):
+                fetched[activity.what] = fetched.pop(activity.what, 0) + len(activity.sizes)
         for each, count in fetched.items():
             # Some frameworks fetch one batch ahead, so a new epoch may deliver two at once.
             each.training |= each.last_turn == self.turn - 1 or (count <= 2 and each.identity in self.trained)
@@ -120,6 +122,6 @@ class Passes:
         if delivering and not any(each.training for each in delivering):
             last = delivering[-1]
             fed_otherwise = self.current is not None and not self.current.is_over()
-            validates = any(stretch.what == EVAL for stretch in stretches)
+            validates = any(activity.what == EVAL for activity in activities)
             last.training = not (last.is_over() and (validates or fed_otherwise))
         self.trained.update(each.identity for each in fetched if each.training)

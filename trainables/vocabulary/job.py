@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scalesweep.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.axes import AXES
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Seat:
+class NodeShare:
     """One node's share of a trial."""
 
     node: int = 0
@@ -105,11 +105,11 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Brief:
+class RankSetup:
     """All that a rank is told. A script's processes find it in their environment."""
 
     job: Job
-    seat: Seat
+    node_share: NodeShare
     rank: int
     mailbox: str  # a folder that the node's supervisor reads
     backups: str | None = None  # where to copy a file before the trial changes it, on a host without overlays
@@ -122,10 +122,10 @@ class Brief:
         return {self.VARIABLE: json.dumps(asdict(self))}
 
     @classmethod
-    def inherited(cls) -> "Brief":
+    def inherited(cls) -> "RankSetup":
         told = json.loads(os.environ[cls.VARIABLE])
         job = Job(**told["job"] | {"measure": Measure(**told["job"]["measure"])})
-        return cls(**told | {"job": job, "seat": Seat(**told["seat"])})
+        return cls(**told | {"job": job, "node_share": NodeShare(**told["node_share"])})
 
 
 @dataclass

@@ -1,0 +1,169 @@
+"""Charges the backward pass and the update to modules, and finds the gradients that are worked out for nothing."""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from scalesweep.trainables.hooks.patcher import Function, Patches, around
+from scalesweep.trainables.live.run import Run
+from scalesweep.trainables.probes.anatomy import Anatomy, module_names
+from scalesweep.trainables.probes.experiments import Cures
+from scalesweep.trainables.training import graph, origins
+from scalesweep.trainables.training.origins import Site
+from scalesweep.trainables.vocabulary.parts import Part
+
+_LARGE, _FEW_ROWS = 100_000, 0.1  # numbers in a table, and the share of its rows that one batch uses
+_LOPSIDED = 8  # a backward pass usually takes twice its forward pass
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+_made_at: dict[int, tuple[weakref.ref[nn.Module], Site | None]] = {}  # by id, since a module may define equality
+
+
+def watch() -> None:
+    @around(nn.Module, "__init__")
+    def construct(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        if not is_dynamo_compiling():
+            # A module of the user's own begins where it is called for, and not in its own constructor.
+            frames = [each for each in origins.stack() if not _is_constructing(each, module)]
+            site = Site(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else None
+            key = id(module)
+            _made_at[key] = weakref.ref(module, lambda _: _made_at.pop(key, None)), site
+
+
+def _is_constructing(frame: Any, module: nn.Module) -> bool:
+    return bool(frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module)
+
+
+def _site(module: nn.Module) -> Site | None:
+    return _made_at[id(module)][1] if id(module) in _made_at else None
+
+
+class Gradients:
+    def __init__(self, run: Run) -> None:
+        self.sites: dict[str, Site | None] = {}  # these three by kind of finding
+        self.details: dict[str, str] = {}
+        self.fractions: dict[str, dict[Part, float]] = {}  # of the backward pass and of the update
+        self.by_module: dict[Part, dict[str | None, float]] = {}  # likewise
+        self._run, self._names = run, module_names(run)
+        self._modules = [module for model in run.models.all for module in model.inner.modules()]
+        self._sizes: dict[torch.Tensor, int] = {}  # of the weights' dense gradients
+        self._used: dict[torch.Tensor, float] = {}  # of a table's rows
+        self._sparse: list[Any] = []
+        self._unheld: list[torch.Tensor] = []
+
+    def look(self) -> Generator[None, None, None]:
+        tables = {module.weight for module in self._modules if isinstance(module, _TABLES)}
+
+        def backward(inner: Function, losses: Any, *args: Any, **kwargs: Any) -> None:
+            weights = [each for each in graph.leaves(losses) if isinstance(each, nn.Parameter)]
+            inner(losses, *args, **kwargs)
+            for weight in weights:
+                if type(gradient := weight.grad) is torch.Tensor and not gradient.is_sparse:
+                    self._sizes[weight] = gradient.numel()
+                    if weight in tables and gradient.numel() >= _LARGE:
+                        self._used[weight] = gradient.any(1).float().mean().item()
+
+        with Patches() as patches:
+            patches.add(self._run.steps.around_backward, backward)
+            yield
+
+    def judge(self, anatomy: Anatomy, sampled: dict[Part, float]) -> None:
+        """`sampled` is how much of the step each part took."""
+        optimizers = self._run.steps.optimizers
+        held = {weight for each in optimizers for group in each.param_groups for weight in group["params"]}
+        updated, backward = Counter[str | None](), Counter[str | None]()
+        for module in self._modules:
+            updated[self._names[id(module)]] += sum(self._sizes.get(own, 0) for own in _own(module) if own in held)
+        for (_, name, _), ms in anatomy.backward.items():
+            backward[name] += ms  # type: ignore[assignment]
+        self.by_module = {Part.BACKWARD: _fractions(backward), Part.OPTIMIZER: _fractions(updated)}
+        self._find_dense()
+        if not self._sparse and sampled.get(Part.BACKWARD, 0) > 3 * sampled.get(Part.FORWARD, 0):
+            self._find_lopsided(anatomy)
+        if held.intersection(self._sizes):
+            self._find_unheld(set(self._sizes) - held)
+
+    def _fraction(self, modules: list[Any], part: Part) -> float:
+        return sum(self.by_module[part].get(self._names[id(each)], 0) for each in modules)
+
+    def _find_dense(self) -> None:
+        tables = [each for each in self._modules if isinstance(each, _TABLES) and each.weight in self._used]
+        tables = [each for each in tables if self._used[each.weight] < _FEW_ROWS]
+        fractions = {part: self._fraction(tables, part) for part in self.by_module}
+        if max(fractions.values()) > 0.25:
+            largest = max(tables, key=lambda each: each.weight.numel())
+            self._sparse, self.fractions["dense"], self.sites["dense"] = tables, fractions, _site(largest)
+            rows = len(largest.weight)
+            self.details["dense"] = (
+                f"A step uses {self._used[largest.weight] * rows:,.0f} of the {rows:,} rows of "
+                f"{self._names[id(largest)]}, but all of them get a gradient and an update."
+            )
+
+    def _find_lopsided(self, anatomy: Anatomy) -> None:
+        """Only torch's own nodes count, whose names end in a digit. A custom `backward` is expected work."""
+        by_line: Counter[Any] = Counter()
+        for (line, _, node), ms in anatomy.backward.items():
+            by_line[line] += ms * node[-1].isdigit()  # type: ignore[assignment]
+        for line, ms in by_line.most_common(1):
+            fraction = ms / (sum(anatomy.backward.values()) or 1)
+            if line and fraction > 0.5 and ms > _LOPSIDED * anatomy.forward[line] > 0:
+                node = max((key for key in anatomy.backward if key[0] == line), key=anatomy.backward.__getitem__)[2]
+                self.fractions["backward"], self.sites["backward"] = {Part.BACKWARD: fraction}, Site(*line)
+                self.details["backward"] = f"Its backward pass takes far longer than the line itself, mostly in {node}."
+
+    def _find_unheld(self, weights: set[torch.Tensor]) -> None:
+        sizes = {}
+        for module in self._modules:
+            trainable = [each for each in module.parameters() if each.requires_grad and each in self._sizes]
+            if trainable and weights.issuperset(trainable):
+                sizes[id(module)] = sum(map(self._sizes.__getitem__, trainable)), module
+        if sizes:
+            largest = max(sizes.values(), key=lambda pair: pair[0])[1]
+            self._unheld, self.sites["unfrozen"] = list(weights), _site(largest)
+            self.details["unfrozen"] = f"{self._names[id(largest)]} gets gradients, but no optimizer has its weights."
+
+    def cures(self) -> Cures:
+        return {"dense": self._sparsely if self._sparse else None, "unfrozen": self._frozen if self._unheld else None}
+
+    @contextlib.contextmanager
+    def _sparsely(self) -> Iterator[None]:
+        """The rows that were used get a plain update here, since the script's optimizer may take no sparse gradient."""
+
+        def backward(inner: Function, *args: Any, **kwargs: Any) -> None:
+            inner(*args, **kwargs)
+            for weight in (table.weight for table in self._sparse):
+                if weight.grad is not None:
+                    weight.data.add_(weight.grad, alpha=0)
+                weight.grad = None
+
+        with Patches() as patches:
+            for table in self._sparse:
+                table.weight.grad = None
+                patches.set(table, "sparse", True)
+            patches.add(self._run.steps.around_backward, backward)
+            yield
+
+    @contextlib.contextmanager
+    def _frozen(self) -> Iterator[None]:
+        for weight in self._unheld:
+            weight.requires_grad_(False)
+        yield
+        for weight in self._unheld:
+            weight.requires_grad_(True)
+
+
+def _own(module: nn.Module) -> Iterator[torch.Tensor]:
+    return module.parameters(recurse=False)
+
+
+def _fractions(amounts: Counter[str | None]) -> dict[str | None, float]:
+    """Modules of under a hundredth go together, under no name."""
+    total = sum(amounts.values())
+    named = {name: amount / total for name, amount in amounts.items() if name and amount > total / 100}
+    return {**named, None: max(0, 1 - sum(named.values()))}
