@@ -29,7 +29,7 @@ def show(name, folder, arguments):
         f"{card['share'].sum():.0%}; it added {row['profile_s']:.1f} s. {row['flags']}"
     )
     for each in found["findings"]:
-        gain = each["gain"] and f"{each['gain']:.1f}x {'measured' if each['gain_measured'] else 'at most'}"
+        gain = each["gain"] and f"{each['gain']:.1f}x {'measured' if each['gain_measured'] else 'without it'}"
         print(f"  {each['kind']} {each['share']:.0%}, {gain}, at {each['file']}:{each['line']}: {each['code']}")
         print(f"    {each['call'] or ''} {each['detail'] or ''}")
     for by in ("part", "module", "call") if len(card) else ():

@@ -16,11 +16,12 @@ def along_the_trend(row):
     return row.gpus / predict(one, [row.gpus], row.gpus // row.nodes)["samples_per_s"].iloc[0]
 
 
-def errors(traces):
+def errors(traces, with_trend=True):
     rows = []
     for name, own in traces.query("gpus > 1").groupby("model"):
         found = predict_steps(own.drop(columns="step_s"), fit_links(traces[traces["model"] != name]))
-        steps = {"modelled": found["step_s"], "linear": own["compute_s"], "trend": own.apply(along_the_trend, axis=1)}
+        steps = {"modelled": found["step_s"], "linear": own["compute_s"]}
+        steps |= {"trend": own.apply(along_the_trend, axis=1)} if with_trend else {}
         held = own["step_s"].between(found["step_s_low"], found["step_s_high"])
         rows.append(
             pd.DataFrame({method: (step / own["step_s"] - 1).abs() for method, step in steps.items()}).assign(

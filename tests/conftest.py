@@ -29,6 +29,12 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE / "site-packages"), os.getenv("PYTHONPATH")]))
 
 
+def pytest_collection_modifyitems(items):
+    """Files run side by side, so the long ones begin first."""
+    first = ("test_cluster", "test_run", "test_docs", "test_slurm", "test_proof", "test_same", "test_l", "test_files")
+    items.sort(key=lambda item: next((at for at, name in enumerate(first) if item.path.name.startswith(name)), 99))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (shutil.which("nvidia-smi") and cards.count()):
         pytest.skip("needs an NVIDIA card")

@@ -11,7 +11,7 @@ from scalesweep.analysis.diagnosis.flags import FLAGS
 from scalesweep.analysis.diagnosis.remedies import REMEDIES
 from scalesweep.analysis.record import schema
 from scalesweep.analysis.stats.summary import DERIVED
-from scalesweep.sweeps.config import spec
+from scalesweep.sweeps.config import freedom, spec
 from scalesweep.trainables.vocabulary.axes import AXES, spell
 from support import BRIEF, ROOT, scalesweep
 
@@ -50,15 +50,16 @@ def test_the_walk_through_runs_and_names_the_line_that_it_shows(tmp_path):
     text = PAGES[ROOT / "docs/start.md"]
     shutil.copy(ROOT / "examples/train.py", tmp_path)
     brief = ["--set", "repeats=1", "--set", f"measure={json.dumps(BRIEF)}"]
-    sooner = {"run": brief, "tune": [*brief, "--budget", "1s"]}
+    others = ",".join(lever for lever in freedom.LEVERS if lever != "cache")
+    sooner = {"run": brief, "tune": [*brief, "--budget", "20m", "--set", f"forbid={others}"]}
     printed = []
     for line in "\n".join(re.findall(r"(?s)```sh\n(.*?)\n```", text)).splitlines():
         _, verb, *rest = shlex.split(line)
         ending = ["--epochs", "1"] if verb == "apply" else []
         done = scalesweep(verb, *sooner.get(verb, []), *rest, *ending, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
-        printed.append(done.stdout)
+        printed.append(done.stdout + done.stderr)
     measured, predicted, tuned, applied, compared = printed
     assert re.search(r"Cause 1 +(train.py:\d+)", text)[1] in measured and "predicted" in predicted
-    assert "Nothing tried" in tuned and "Not tried: cache=host" in tuned
-    assert applied.startswith("epoch 0") and "bf16" in compared
+    assert "keeps the dataset in memory" in tuned and "bf16" in compared
+    assert applied.startswith("epoch 0") and "cache=host acted in 32 of them (100%)" in applied

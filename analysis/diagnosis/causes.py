@@ -207,7 +207,7 @@ def _by_rule(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
 
 
 def _at_largest(cause: Cause, rows: pd.DataFrame) -> Cause:
-    file, line = rows.groupby(["file", "line"])["ms"].sum().idxmax()  # type: ignore[misc]
+    file, line = rows.groupby(["file", "line"])["ms"].sum().idxmax()
     return replace(cause, file=file, line=int(line))
 
 

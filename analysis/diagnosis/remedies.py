@@ -302,7 +302,6 @@ def changes(step: Step, cause: str | None = None) -> list[Change]:
     """For one cause or for all, the most promising first."""
     inert = set((step.first.get("inert_axes") or "").split(","))
     remedies = [REMEDIES[cause]] if cause else REMEDIES.values()
-    found = {repr(each.settings): each for remedy in remedies for each in remedy.changes(step)}
-    return sorted(
-        (each for each in found.values() if inert.isdisjoint(each.settings)), key=lambda each: -min(each.share, _BINDS)
-    )
+    found = [each for remedy in remedies for each in remedy.changes(step) if inert.isdisjoint(each.settings)]
+    found.sort(key=lambda each: -min(each.share, _BINDS))
+    return [each for at, each in enumerate(found) if all(each.settings != earlier.settings for earlier in found[:at])]

@@ -10,6 +10,8 @@ from scalesweep.trainables.vocabulary.axes import AXES, ENV, PARAM, spell
 
 THREADS_SET = "threads_set"  # a column only where the grid has `threads`, which otherwise just follows from `gpus`
 
+VERIFIED = "verified"  # the status of a trial that recorded its loss, and so has no rate
+
 Row = dict[str, Any]
 Columns = Mapping[str, tuple[type, str]]
 
@@ -17,7 +19,10 @@ IDENTITY: Columns = {
     "sweep": (str, "the sweep's name"),
     "point": (str, "identifies the settings; the same in every file"),
     "scaling": (str, "the series the point belongs to: `strong`, `weak` or `both`"),
-    "status": (str, "`ok`, `oom`, `failed`, `timeout`, `skipped` or `pruned`"),
+    "status": (
+        str,
+        "`ok`, `oom`, `failed`, `timeout`, `skipped` or `pruned`; or `verified`, for a loss that `tune` recorded",
+    ),
     "error": (str, "why the status is not `ok`"),
     "device": (str, "`cuda` or `cpu`"),
     "flags": (str, "comma-separated warnings about the figure"),
@@ -31,10 +36,12 @@ FIGURES: Columns = {
     "restart_ms": (float, "the part of `step_ms` that is epoch restarts"),
     "epoch_samples": (float, "samples in an epoch, where known"),
     "warmup_s": (float, "time in warm-up steps"),
+    "run_steps": (float, "that the script would take to its end, where its framework, scheduler or loops show it"),
+    "import_s": (float, "from a script's start until it has imported torch"),
     "startup_s": (float, "from the import of torch to the fourth step's end, less four usual steps"),
     "validation_s": (float, "validation pauses, left out of the rate"),
     "checkpoint_s": (float, "checkpoint pauses, left out of the rate"),
-    "validation_ms": (float, "a step's share of validation, if it came twice or at an epoch's end"),
+    "validation_ms": (float, "a step's share of validation, where its period is known"),
     "checkpoint_ms": (float, "the same for checkpoints"),
     "peak_memory_gib": (float, "steady peak of the fullest rank: tensors on the card, or resident memory on CPU"),
     "warmup_peak_memory_gib": (float, "the same during warm-up"),
@@ -102,6 +109,7 @@ TRIAL: Columns = {
     "buckets": (str, "DDP's, in JSON: the MiB of each, and the ms by which it is ready before the backward pass ends"),
     "cause": (str, "the kind and place of the trial's largest finding"),
     "inert_axes": (str, "those that have nothing to act on in this training, and that `tune` therefore leaves out"),
+    "length_source": (str, "what `run_steps` was read from"),
     "cards": (str, "which cards it used, on its first node"),
     "modes": (str, "how its ranks had to be started"),
     "purpose": (str, "what `tune` ran the trial for"),
@@ -151,7 +159,7 @@ FINDING: Columns = {
     "share": (float, "of the step; for validation and checkpoints, of the step with its pauses"),
     "fix": (str, "what to change"),
     "gain": (float, "how many times faster the training becomes"),
-    "gain_measured": (bool, "the fix was tried. Otherwise `gain` is a bound: the line costing nothing at all"),
+    "gain_measured": (bool, "the fix was tried. Otherwise `gain` assumes that the line costs nothing at all"),
     "detail": (str, "what else was seen"),
 }
 LINE: Columns = {

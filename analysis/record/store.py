@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import STEPS_SCHEMA, Row, trials_table
+from scalesweep.analysis.stats.runs import Length
 from scalesweep.trainables.vocabulary.errors import InputError
 from scalesweep.trainables.vocabulary.recipe import FORMAT_VERSION
 
@@ -39,10 +40,16 @@ class Manifest:
     swept: Sequence[str] = ()
     first_point: str | None = None
     price_per_gpu_hour: float | None = None
+    epochs: float | None = None
+    steps: int | None = None
     objective: str = "throughput"
     scripted: bool = False
     refined_at_s: float = 0  # when `measure` last changed; earlier trials that fall short of it run again
     tuned: bool = False  # the latest command was `tune`
+
+    @property
+    def length(self) -> Length:
+        return Length(self.epochs, self.steps)
 
     def metadata(self) -> dict[str, str]:
         return {"scalesweep.format": str(FORMAT_VERSION), "scalesweep.sweep": json.dumps(asdict(self))}

@@ -9,7 +9,7 @@ from scalesweep.analysis.diagnosis import remedies
 from scalesweep.analysis.diagnosis.flags import DISTURBED, SEARCH, has, sound
 from scalesweep.analysis.diagnosis.split import PARTS
 from scalesweep.analysis.record.store import Manifest
-from scalesweep.analysis.report import digits
+from scalesweep.analysis.report import digits, run
 from scalesweep.analysis.report.findings import Focus
 from scalesweep.analysis.scale.series import MOST_EFFICIENT, WORTHWHILE, scaling
 from scalesweep.analysis.stats import intervals
@@ -38,7 +38,12 @@ def answer(summary: pd.DataFrame, manifest: Manifest, focus: Focus | None = None
     place = "CPU ranks, not GPUs" if best["device"] == "cpu" else best["card"]
     outrun = (summary["status"] == "pruned") & (summary["looks"] > 0)
     searched = bool(outrun.any()) and not has(best, SEARCH)
-    found = {
+    found = (
+        {"Run": f"{run.spent(best['run_s'], best, manifest)}, {run.extent(best, manifest)}"}
+        if best["run_s"] > 0
+        else {}
+    )
+    found |= {
         "Cheapest" if by_cost else "Fastest": f"{best['label']}: {_speed(best)} on {place}.",
         "How sure": _searched(best, summary, by_cost) if searched else _certainty(points, by_cost),
     }
@@ -163,7 +168,7 @@ def _limit(point: Any) -> str:
 
 def _next(point: Any, summary: pd.DataFrame, scripted: bool) -> str:
     """The first change for the point's bottleneck that the sweep has not tried."""
-    row = {name: None if pd.isna(value) else value for name, value in point.items()}
+    row: dict[str, Any] = {name: None if pd.isna(value) else value for name, value in point.items()}
     shares = {part: (row[f"{part}_ms"] or 0) / row["step_ms"] for part in PARTS}
     step = remedies.Step(row, shares, row["input_cause"], row["workers_needed"], row)
     # Python's work overlaps the kernels. If the card idles this much even so, faster kernels may gain nothing.

@@ -32,3 +32,24 @@ def times(value: Any, low: Any = None, high: Any = None) -> str:
 
 def percent(share: Any) -> str:
     return "" if pd.isna(share) else f"{share:.0%}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{number(seconds, 2)} s"
+    minutes = round(seconds / 60)
+    if minutes < 10:
+        return f"{seconds / 60:.1f} min"
+    if minutes < 600:
+        return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    return f"{number(seconds / 3600, 2)} h"
+
+
+def money(amount: Any) -> str:
+    if pd.isna(amount):
+        return ""
+    return (
+        f"${float(number(amount).replace(',', '')):,.2f}"
+        if 0.1 <= amount < 100
+        else f"${number(amount, 2 + (amount > 1))}"
+    )

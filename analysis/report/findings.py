@@ -84,7 +84,7 @@ def _gain(finding: Any) -> str:
         return ""
     if pd.isna(finding.gain):
         return "possibly over 10x"
-    return f"{finding.gain:.1f}x, measured" if finding.gain_measured else f"at most {finding.gain:.1f}x"
+    return f"{finding.gain:.1f}x, measured" if finding.gain_measured else f"about {finding.gain:.1f}x without it"
 
 
 def _sentence(finding: Any) -> str:

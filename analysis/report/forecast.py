@@ -6,6 +6,7 @@ import pandas as pd
 
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.scale.prediction import Model
+from scalesweep.analysis.scale.series import worthwhile
 
 
 def sentences(model: Model, rows: pd.DataFrame) -> dict[str, str]:
@@ -21,6 +22,10 @@ def sentences(model: Model, rows: pd.DataFrame) -> dict[str, str]:
         if (most := series["gpus"].max()) > 1:
             enough = series["worthwhile_gpus"].iloc[0]
             verdict = f"all {most} {unit} should pay" if enough == most else f"{unit} stop paying after {enough}"
+            least, best = (_worthwhile(series, end) for end in ("samples_per_s_low", "samples_per_s_high"))
+            if least < enough or best > enough:
+                span = f"{min(least, enough)} to {max(best, enough)}"
+                verdict = f"the intervals leave it open: anything from {span} {unit} may pay"
             found[f"{kind.capitalize()} scaling"] = f"{opening}, {verdict}."
     used = {"within nodes": links.within, "between them": links.between if rows["nodes"].max() > 1 else None}
     named = [f"{link.name} {place}" for place, link in used.items() if link]
@@ -38,6 +43,12 @@ def sentences(model: Model, rows: pd.DataFrame) -> dict[str, str]:
     if min(model.batches) > 1 / rows.loc[rows["scaling"] == "strong", "gpus"].max():
         cautions.append("Strong scaling needs smaller batches than were measured. Add them to grid.batch_per_gpu.")
     return found | ({"Caution": " ".join(cautions)} if cautions else {})
+
+
+def _worthwhile(series: pd.DataFrame, end: str) -> int:
+    """If every predicted rate lay at this end of its interval."""
+    rates = series[end].where(series["predicted"], series["samples_per_s"])
+    return int(worthwhile(series.assign(samples_per_s=rates).to_dict("records")))
 
 
 def table(rows: pd.DataFrame, device: str) -> pd.DataFrame:
@@ -60,6 +71,8 @@ def table(rows: pd.DataFrame, device: str) -> pd.DataFrame:
             "s/epoch": figure(row.epoch_s),
             f"{unit[:-1]} hours/epoch": figure(row.gpu_hours_per_epoch),
             "cost/epoch": figure(row.cost_per_epoch),
+            "run": "~" * row.predicted + digits.duration(row.run_s) if row.run_s > 0 else "",
+            "its cost": "~" * row.predicted + digits.money(row.run_cost) if row.run_cost > 0 else "",
         }
 
     found = pd.DataFrame(map(cells, rows.itertuples()))

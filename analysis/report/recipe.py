@@ -2,14 +2,15 @@
 
 import math
 import shlex
+from typing import Any
 
 import pandas as pd
 
-from scalesweep.analysis.record.store import Store
-from scalesweep.analysis.report import digits
+from scalesweep.analysis.record.store import Manifest, Store
+from scalesweep.analysis.report import digits, run
 from scalesweep.analysis.report.answer import limit_of, with_pauses
 from scalesweep.analysis.report.findings import Focus
-from scalesweep.trainables.vocabulary.axes import label
+from scalesweep.trainables.vocabulary.axes import effect, label
 from scalesweep.trainables.vocabulary.recipe import Recipe
 
 
@@ -21,9 +22,13 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | N
     if recipe.settings:
         gain = digits.times(recipe.gain, recipe.gain_low, recipe.gain_high)
         before = digits.number(recipe.samples_per_s_before)
-        found = {
-            "Recipe": f"{label(recipe.settings)}.",
-            "Gain": f"{gain}, from {before} to {rate}, in {recipe.pairs} fresh pairs.",
+        does = "; ".join(f"{effect(axis, value)} ({label({axis: value})})" for axis, value in recipe.settings.items())
+        steps = f"the steps alone {digits.times(recipe.step_gain)}, " * (
+            abs((recipe.step_gain or recipe.gain) / recipe.gain - 1) > 0.005
+        )
+        found = _run(recipe, chosen.iloc[0], store.manifest) | {
+            "Recipe": f"It {does}.",
+            "Gain": f"{gain} in {recipe.pairs} fresh pairs; {steps}from {before} to {rate}.",
             "Shares": "; ".join(f"{label(each['settings'])} {digits.percent(each['share'])}" for each in recipe.levers),
             "Loss": _loss(recipe),
             "Start-up": _startup(recipe),
@@ -38,7 +43,7 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | N
         found["Caution"] = " ".join(recipe.cautions)
     if limit := limit_of(chosen.iloc[0]):
         found["Limit"] = limit
-    found |= with_pauses(chosen.iloc[0]) | (focus.sentences() if focus else {})
+    found |= ({} if recipe.settings else with_pauses(chosen.iloc[0])) | (focus.sentences() if focus else {})
     if recipe.untried and recipe.budget_needed_s:
         untried, minutes = "; ".join(map(label, recipe.untried)), math.ceil(recipe.budget_needed_s / 60)
         found["Out of time"] = f"Not tried: {untried}. The same command with --budget {minutes}m goes on from here."
@@ -47,15 +52,26 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | N
     return found
 
 
+def _run(recipe: Recipe, point: Any, manifest: Manifest) -> dict[str, str]:
+    def become(before: float, after: float) -> str:
+        verb = "become" if manifest.price_per_gpu_hour else "becomes"
+        return f"{run.spent(before, point, manifest)} {verb} {run.spent(after, point, manifest)}"
+
+    if recipe.run_s and recipe.run_s_before:
+        return {"Run": f"{become(recipe.run_s_before, recipe.run_s)}, {run.extent(point, manifest)}"}
+    if recipe.epoch_s and recipe.epoch_s_before:
+        return {"Epoch": f"{become(recipe.epoch_s_before, recipe.epoch_s)}. {run.counted(point)} {run.UNKNOWN}"}
+    return {}
+
+
 def _loss(recipe: Recipe) -> str:
     last = recipe.levers[-1]
     if last["loss_drift"] is None:
         earlier = " The changes before the last were verified in full." if len(recipe.levers) > 1 else ""
         return f"Finite over {last['verified_steps']} steps.{earlier}"
     drift, spread = digits.number(last["loss_drift"], 2), digits.number(last["seed_spread"], 2)
-    curve = (
-        f"Verified over {last['verified_steps']} steps: {drift} from the script's own, whose seeds are {spread} apart."
-    )
+    same = f"within {drift} of the script's own, where another seed moves it by {spread}"
+    curve = f"For {last['verified_steps']} steps the loss was {same if last['loss_drift'] else 'identical'}."
     if last.get("step_error") is None:
         return curve
     error = digits.number(100 * last["step_error"], 2)

@@ -17,6 +17,7 @@ from scalesweep.analysis.scale import trend
 from scalesweep.analysis.scale.links import MIB, Links, resolve
 from scalesweep.analysis.scale.series import worthwhile
 from scalesweep.analysis.scale.step import Estimate, Step, estimate, usual_buckets
+from scalesweep.analysis.stats import runs
 from scalesweep.trainables.vocabulary.axes import BATCH_AXES
 from scalesweep.trainables.vocabulary.errors import InputError
 
@@ -192,8 +193,9 @@ def forecast(
     gpus_per_node: int | None = None,
     links: Links | str | None = None,
     cores_per_node: float | None = None,
+    length: runs.Length | None = None,
 ) -> tuple[Model, pd.DataFrame]:
-    """Weak and strong scaling of a sweep's fastest one-GPU point."""
+    """Weak and strong scaling of a sweep's fastest one-GPU point. Each count's run trains on as many samples."""
     points, counts = sound(summary), sorted({1, *_counts(gpus)})
     singles = points[points["gpus"] == 1].dropna(subset="gradient_mib")
     if singles.empty:
@@ -211,7 +213,11 @@ def forecast(
         frames.append(rows.assign(scaling=kind, worthwhile_gpus=worthwhile(rows.to_dict("records"))))
     rows = pd.concat(frames, ignore_index=True)
     epoch_s = base["epoch_samples"] / rows["samples_per_s"]
+    run_s = runs.seconds(base, length := length or runs.Length())
+    run_s = run_s - length.steps_of(base) * base["step_ms"] / 1000 * (1 - base["samples_per_s"] / rows["samples_per_s"])
     return model, rows.assign(
+        run_s=run_s,
+        run_cost=rows["gpus"] * run_s / 3600 * (price_per_gpu_hour or math.nan),
         point=base["point"],
         efficiency=rows["samples_per_s"] / rows["gpus"] / base["samples_per_s"],
         epoch_s=epoch_s,

@@ -8,13 +8,21 @@ import pandas as pd
 from scalesweep.analysis.diagnosis import split
 from scalesweep.analysis.diagnosis.flags import DISTURBED, SEARCH, SLOWER, sound
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, THREADS_SET, Columns, setting_names
+from scalesweep.analysis.record.schema import (
+    ENVIRONMENT,
+    FIGURES,
+    PROBES,
+    THREADS_SET,
+    VERIFIED,
+    Columns,
+    setting_names,
+)
 from scalesweep.analysis.record.store import Store
 from scalesweep.analysis.scale import series
-from scalesweep.analysis.stats import hosts, intervals
+from scalesweep.analysis.stats import hosts, intervals, runs
 from scalesweep.trainables.vocabulary.errors import InputError
 
-_STATUS_ORDER = ["ok", "oom", "failed", "timeout", "skipped", "pruned"]
+_STATUS_ORDER = ["ok", "oom", "failed", "timeout", "skipped", "pruned", VERIFIED]
 _WORTH_KNOWING = 1.05
 _PEAKS = ["peak_memory_gib", "warmup_peak_memory_gib"]
 
@@ -45,10 +53,12 @@ DERIVED: Columns = {
     "workers_needed": (float, "loader workers per process that would keep up"),
     "tflop_per_s": (float, "achieved per GPU"),
     "matmul_fraction": (float, "`tflop_per_s` over `matmul_tflop_per_s`"),
-    "epoch_s": (float, "time per epoch"),
+    "epoch_s": (float, "time of an epoch's steps"),
     "gpu_hours_per_million": (float, "GPU time per million samples"),
     "cost_per_million": (float, "that time at `price_per_gpu_hour`"),
     "cost_per_epoch": (float, "likewise"),
+    "run_s": (float, "the whole run, with its start, validation and checkpoints; null if its length is not known"),
+    "run_cost": (float, "that time at `price_per_gpu_hour`"),
     "frontier": (bool, "no other point is both faster and cheaper"),
 }
 
@@ -58,11 +68,13 @@ def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     if not folders:
         raise InputError("Give at least one results folder.")
     stores = [Store.open(Folder(folder)) for folder in folders]
-    frames = [summarize(store.trials(), store.manifest.price_per_gpu_hour) for store in stores]
+    frames = [summarize(store.trials(), store.manifest.price_per_gpu_hour, store.manifest.length) for store in stores]
     return pd.concat(frames, ignore_index=True)
 
 
-def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> pd.DataFrame:
+def summarize(
+    trials: pd.DataFrame, price_per_gpu_hour: float | None = None, length: runs.Length | None = None
+) -> pd.DataFrame:
     """Fastest first. Trials on different cards are never pooled."""
     trials = trials.assign(flags=trials["flags"].fillna(""))
     # The looks that chose a winner would inflate it. They count only while a search has nothing else.
@@ -103,12 +115,14 @@ def summarize(trials: pd.DataFrame, price_per_gpu_hour: float | None = None) -> 
     points["flags"] = _flags(trials, points)
     environment = [name for name in ENVIRONMENT if name not in points]
     points = points.join(best.groupby("key")[environment].first()).join(
-        measured[[*PROBES, "cause", "buckets", "inert_axes"]].first()
+        measured[[*PROBES, "cause", "buckets", "inert_axes", "length_source"]].first()
     )
     points = points.join(series.own_gains(points))
     superlinear = points["efficiency"] > series.MOST_EFFICIENT
     points.loc[superlinear, "flags"] = (points.loc[superlinear, "flags"] + ",superlinear").str.lstrip(",")
     points = _with_costs(_with_pauses(_with_diagnosis(points, ok)), price_per_gpu_hour)
+    points["run_s"] = runs.seconds(points, length or runs.Length())
+    points["run_cost"] = points["run_s"] * points["gpus"].astype(float) / 3600 * (price_per_gpu_hour or np.nan)
     return points.sort_values("samples_per_s", ascending=False, kind="stable").reset_index(drop=True)
 
 

@@ -21,4 +21,4 @@ class Task(lightning.LightningModule):
         return torch.utils.data.DataLoader(dataset(), BATCH, shuffle=True)
 
 
-lightning.Trainer(max_epochs=-1, logger=False, enable_checkpointing=False, enable_progress_bar=False).fit(Task())
+lightning.Trainer(max_epochs=10_000, logger=False, enable_checkpointing=False, enable_progress_bar=False).fit(Task())

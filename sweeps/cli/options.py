@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+import math
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,10 +26,28 @@ SideEffects = Annotated[
 InPlace = Annotated[
     bool, typer.Option("--in-place", help="Without an overlay, let trials change your files, which are then put back.")
 ]
+Epochs = Annotated[
+    float | None, typer.Option(metavar="N", help="The real run's length, if the script does not show it.")
+]
+Steps = Annotated[int | None, typer.Option(metavar="N", help="The same, in optimizer steps.")]
+Price = Annotated[float | None, typer.Option(metavar="PER_GPU_HOUR", help="Adds what the run costs.")]
 
 
-def load_sweep(words: list[str], assignments: list[str] | None, **options: Any) -> spec.Sweep:
-    overrides = {key: value for key, value in options.items() if value}
+def of_the_run(epochs: float | None, steps: int | None, price: float | None) -> dict[str, Any]:
+    """Keys of a sweep file. Either length replaces the file's own."""
+    for name, value in {"--epochs": epochs, "--steps": steps, "--price": price}.items():
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{name} {value:g}: give a number above 0.")
+    if epochs and steps:
+        raise InputError("--epochs and --steps both give the run's length. Leave one out.")
+    length = {"epochs": epochs, "steps": steps} if epochs or steps else {}
+    return length | ({"price_per_gpu_hour": price} if price else {})
+
+
+def load_sweep(
+    words: list[str], assignments: list[str] | None, run: dict[str, Any] | None = None, **options: Any
+) -> spec.Sweep:
+    overrides = {key: value for key, value in options.items() if value} | (run or {})
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     files = words[: len(words) - len(command)]
     if len(files) > 1:

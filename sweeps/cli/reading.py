@@ -1,12 +1,13 @@
 """The commands that answer from stored results."""
 
 import contextlib
+import dataclasses
 from typing import Annotated
 
 import typer
 
 from scalesweep.sweeps.cli import terminal
-from scalesweep.sweeps.cli.options import Results
+from scalesweep.sweeps.cli.options import Epochs, Price, Results, Steps, of_the_run
 from scalesweep.sweeps.config import values
 from scalesweep.trainables.vocabulary.axes import AXES
 from scalesweep.trainables.vocabulary.errors import InputError
@@ -102,9 +103,13 @@ def predict(
             metavar="NAME_OR_FILE", help="From `links`; or nvlink, pcie, infiniband[-per-gpu], ethernet. Join two by +."
         ),
     ] = None,
+    epochs: Epochs = None,
+    steps: Steps = None,
+    price: Price = None,
 ) -> None:
     """Say how a sweep's fastest one-GPU point will scale, before the GPUs are rented."""
     counts = values.of_axis(AXES["gpus"], gpus.strip("[] ").split(","), "--gpus")
+    given = of_the_run(epochs, steps, price)
 
     from scalesweep.analysis import load
     from scalesweep.analysis.record.folder import Folder
@@ -112,8 +117,10 @@ def predict(
     from scalesweep.analysis.report import forecast
     from scalesweep.analysis.scale import prediction
 
-    price = Store.open(Folder(folder)).manifest.price_per_gpu_hour
-    model, rows = prediction.forecast(load(folder), counts, price, gpus_per_node, links, cores_per_node)
+    run = dataclasses.replace(Store.open(Folder(folder)).manifest, **given)
+    model, rows = prediction.forecast(
+        load(folder), counts, run.price_per_gpu_hour, gpus_per_node, links, cores_per_node, run.length
+    )
     terminal.sentences(forecast.sentences(model, rows))
     terminal.say()
     terminal.frame(forecast.table(rows, model.base["device"]))

@@ -8,7 +8,21 @@ from typing import Annotated
 import typer
 
 from scalesweep.sweeps.cli import terminal
-from scalesweep.sweeps.cli.options import Address, Device, InPlace, Mlflow, Out, Set, SideEffects, Target, load_sweep
+from scalesweep.sweeps.cli.options import (
+    Address,
+    Device,
+    Epochs,
+    InPlace,
+    Mlflow,
+    Out,
+    Price,
+    Set,
+    SideEffects,
+    Steps,
+    Target,
+    load_sweep,
+    of_the_run,
+)
 from scalesweep.sweeps.config import freedom, spec
 from scalesweep.trainables.vocabulary.errors import InputError
 
@@ -27,11 +41,20 @@ def tune(
     mlflow: Mlflow = None,
     side_effects: SideEffects = False,
     in_place: InPlace = False,
+    epochs: Epochs = None,
+    steps: Steps = None,
+    price: Price = None,
 ) -> None:
     """Make a training faster, verify its loss, and prove the gain."""
     seconds = None if budget is None else freedom.seconds(budget)
     loaded = load_sweep(
-        sweep, assignments, side_effects=side_effects, in_place=in_place, allow=allow, budget_seconds=seconds
+        sweep,
+        assignments,
+        of_the_run(epochs, steps, price),
+        side_effects=side_effects,
+        in_place=in_place,
+        allow=allow,
+        budget_seconds=seconds,
     )
     _execute(freedom.for_tuning(loaded), out, device, address, mlflow)
 
@@ -56,9 +79,15 @@ def run(
     mlflow: Mlflow = None,
     side_effects: SideEffects = False,
     in_place: InPlace = False,
+    epochs: Epochs = None,
+    steps: Steps = None,
+    price: Price = None,
 ) -> None:
     """Run what is missing of a sweep, and print the answer."""
-    _execute(load_sweep(sweep, assignments, side_effects=side_effects, in_place=in_place), out, device, address, mlflow)
+    loaded = load_sweep(
+        sweep, assignments, of_the_run(epochs, steps, price), side_effects=side_effects, in_place=in_place
+    )
+    _execute(loaded, out, device, address, mlflow)
 
 
 def links(

@@ -8,12 +8,10 @@ from pathlib import Path
 
 from wheel.wheelfile import WheelFile
 
-from scalesweep import analysis, sweeps, trainables, vocabulary
+from scalesweep import analysis, sweeps, trainables
 from scalesweep.trainables.vocabulary.errors import InputError
 
-_FOLDERS = {
-    package.__name__: Path(str(package.__file__)).parent for package in (analysis, sweeps, trainables, vocabulary)
-}
+_FOLDERS = {package.__name__: Path(str(package.__file__)).parent for package in (analysis, sweeps, trainables)}
 
 
 def scaffold(folder: Path) -> list[tuple[Path, bool]]:

@@ -66,7 +66,7 @@ def result(found: "Result") -> None:
     say()
     sentences(found.answer)
     if found.recipe:
-        _recipe(found.recipe)
+        _recipe(found.recipe, found.summary)
     else:
         _points(found.summary)
     folder = str(found.store.folder)
@@ -82,13 +82,16 @@ def result(found: "Result") -> None:
         say(f"MLflow:  {found.tracker.directions()}")
 
 
-def _recipe(found: "Recipe") -> None:
+def _recipe(found: "Recipe", summary: "pd.DataFrame") -> None:
+    from scalesweep.analysis.diagnosis import flags
     from scalesweep.analysis.report import recipe
 
     if found.rejected:
         say("\nNot kept:")
     for change, reason in recipe.rejected(found).to_numpy():
         say(f"  {change}: {one_line(reason)}")
+    if notes := flags.explain(summary):
+        say("\n" + "\n".join(notes))
 
 
 def _points(summary: "pd.DataFrame") -> None:

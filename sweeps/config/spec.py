@@ -82,6 +82,8 @@ class _File(_Typed, extra="forbid"):
     side_effects: bool = False
     in_place: bool = False
     price_per_gpu_hour: _Positive | None = None
+    epochs: _Positive | None = None
+    steps: _Count | None = None
     search: Annotated[Literal["grid", "best"], _Lowered] = "grid"
     objective: Annotated[Literal["throughput", "cost"], _Lowered] = "throughput"
     budget_seconds: _Positive | None = None
@@ -106,6 +108,8 @@ class Sweep:
     side_effects: bool
     in_place: bool
     price_per_gpu_hour: float | None
+    epochs: float | None
+    steps: int | None
     search: str
     objective: str
     budget_seconds: float | None
@@ -206,6 +210,8 @@ def _validate(content: dict[str, Any]) -> _File:
 def _build(file: _File, typed: _Typed, source: str, folder: Path) -> Sweep:
     if (file.workload is None) == (file.command is None):
         raise InputError("give exactly one of `workload: train.py:build` and `command: python train.py`.")
+    if file.epochs and file.steps:
+        raise InputError("epochs and steps both give the run's length. Leave one out.")
     axes = named = _axes({name: given for name, given in file.grid.items() if name != "env"})
     params = {name: values.listed(given, f"params.{name}") for name, given in file.params.items()}
     if file.command is None:

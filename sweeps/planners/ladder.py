@@ -8,6 +8,7 @@ from typing import Any
 from scalesweep.analysis.diagnosis.flags import FLAGS, has
 from scalesweep.analysis.diagnosis.remedies import Change, Step, changes
 from scalesweep.analysis.report import digits
+from scalesweep.analysis.stats import runs
 from scalesweep.sweeps.config import freedom
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
@@ -17,6 +18,7 @@ from scalesweep.trainables.vocabulary.axes import label
 
 WORTH = 1.05  # the least gain of one lever in its look
 _HARMS = 0.8  # on a CPU, where no wait for a card can come to hide its cost, such a lever is not tried again
+_PAUSES_DIFFER = 1.3
 _AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster
 # A lever that cuts one of these so far, and gains nothing, is hidden by another limit. The replay is the noisier.
 _HIDDEN = {"kernel_ms": 0.9, "replay_device_ms": 0.75}
@@ -106,7 +108,8 @@ class Ladder:
             return None
         added = {**candidate.on.added, **settings} if candidate.on is self._hidden else settings
         stage, self._hidden = Stage(candidate.point, row, added), None
-        if (gain := row["samples_per_s"] / rate) >= WORTH:
+        kept, first = self.stages[-1].row, self.stages[0].row
+        if (gain := whole_rate(row, first) / whole_rate(kept, first)) >= WORTH:
             return stage
         cuts = [(row.get(name) or math.inf) < most * (before.get(name) or 0) for name, most in _HIDDEN.items()]
         if self._device == "cuda" and any(cuts):
@@ -126,6 +129,16 @@ class Ladder:
         self.stages.append(stage)
         for axis, value in stage.added.items():
             self.rejected.pop(label({axis: value}), None)
+
+
+def whole_rate(row: Row, first: Row) -> float:
+    """Samples a second, with validation and checkpoints.
+
+    Those are timed only once in a trial, so the script's own stand unless a lever has clearly changed them.
+    """
+    own, scripts = (float(runs.pauses_ms(each)) / 1000 / each["global_batch"] for each in (row, first))
+    is_changed = own and not scripts / _PAUSES_DIFFER < own < scripts * _PAUSES_DIFFER
+    return float(1 / (1 / row["samples_per_s"] + (own if is_changed and scripts else scripts)))
 
 
 def _lever(settings: Mapping[str, Any]) -> str:

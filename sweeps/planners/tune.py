@@ -14,11 +14,11 @@ from scalesweep.analysis.diagnosis.flags import SEARCH, VERIFY, has
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.tuning import AS_IT_IS
 from scalesweep.analysis.report import digits
-from scalesweep.analysis.stats import intervals
+from scalesweep.analysis.stats import intervals, runs
 from scalesweep.sweeps.config import freedom, target
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
-from scalesweep.sweeps.planners.ladder import WORTH, Candidate, Ladder, Stage
+from scalesweep.sweeps.planners.ladder import WORTH, Candidate, Ladder, Stage, whole_rate
 from scalesweep.sweeps.planners.schedule import Row, Task
 from scalesweep.sweeps.planners.verification import Verifier
 from scalesweep.trainables.vocabulary.axes import AXES, label
@@ -29,6 +29,7 @@ _PROVEN = 1.02  # the least gain of the recipe, at the low end
 _PAIRS, _CLOSE_PAIRS, _CLEAR = 3, 5, 1.1
 _PAUSES = ("validation_s", "checkpoint_s")
 _VERSIONS = ("python", "torch", "cuda", "cudnn")
+_START_NOISE_SECONDS = 3
 _END_SECONDS = 10  # for MLflow and the report
 
 
@@ -42,7 +43,7 @@ class Tune:
         self.recipe: Recipe | None = None  # once the plan has ended, if the script ran
         self._sweep, self._device, self._folder, self._seconds_left = sweep, device, folder, seconds_left
         self._base, self._rows = sweep.points[0], dict(done)
-        self._left = 0
+        self._left, self._length = 0, runs.Length(sweep.epochs, sweep.steps)
         self._plan = self._tune()
         self._task = next(self._plan, None)
 
@@ -99,6 +100,7 @@ class Tune:
             recipe.dataset = self._verifier.dataset
             yield from self._prove(recipe)
         rejected = self._ladder.rejected.values()
+        _time(recipe, first, self._length)
         recipe.rejected[:0] = [{"settings": each.settings, "reason": each.reason} for each in rejected]
         self.recipe = recipe
 
@@ -149,13 +151,22 @@ class Tune:
             return True
         altering = {name: value for name, value in self._changes(point).items() if name in freedom.ALTERING}
         verdict = yield from self._verifier.check(point, self._base.changed(altering))
-        if verdict.objection:
-            ladder.reject(candidate, verdict.objection)
+        if objection := verdict.objection or self._never_pays(stage):
+            ladder.reject(candidate, objection)
         elif self._spare_seconds(stage) < -_END_SECONDS:  # it is so slow to start that its own pairs do not fit
             return False
         else:
             ladder.keep(replace(stage, verdict=verdict))
         return True
+
+    def _never_pays(self, stage: Stage) -> str | None:
+        first, kept = self._ladder.stages[0].row, self._ladder.stages[-1].row
+        samples = float(self._length.steps_of(first)) * first["global_batch"]
+        saved_s = samples * (1 / whole_rate(kept, first) - 1 / whole_rate(stage.row, first))
+        if (added_s := stage.row["startup_s"] - kept["startup_s"]) > saved_s and added_s > _START_NOISE_SECONDS:
+            added, saved = map(digits.duration, (added_s, saved_s))
+            return f"It adds {added} to the start, and saves {saved} in the whole run."
+        return None
 
     def _prove(self, recipe: Recipe) -> Generator[Task, Row, None]:
         """The looks that chose the recipe would flatter it, so none of them counts here."""
@@ -173,7 +184,7 @@ class Tune:
                 {"settings": settings, "reason": f"Measured again, a trial failed: {failed['error']}"}
             )
             return
-        gain, low, high = _gain(pairs)
+        gain, low, high = self._gain(pairs)
         if low < _PROVEN:
             rate = statistics.geometric_mean(plain["samples_per_s"] for plain, _ in pairs)
             recipe.samples_per_s = recipe.samples_per_s_before = rate
@@ -191,7 +202,7 @@ class Tune:
         if self._pair_task(self._base, _PAIRS).name in self._rows:
             return _CLOSE_PAIRS
         cost = (_CLOSE_PAIRS - _PAIRS) * (self._cost(self._ladder.stages[0]) + self._cost(self._ladder.stages[-1]))
-        gain, low, _ = _gain(pairs)
+        gain, low, _ = self._gain(pairs)
         is_close = gain > WORTH and low < _CLEAR
         return _CLOSE_PAIRS if is_close and self._seconds_left() > cost + _END_SECONDS else _PAIRS
 
@@ -200,22 +211,42 @@ class Tune:
         purpose, probe = f"pair {number + 1}, {self._name(point)}", point is best and not number
         return self._timed(point, number, f"pair-{best.id[:6]}-", purpose, probe=probe)
 
+    def _gain(self, pairs: list[tuple[Row, Row]]) -> tuple[float, float, float]:
+        """Of an epoch. A trial that was not probed may not have seen its end."""
+        first, probed = self._ladder.stages[0].row, pairs[0][1]
+        pauses = [{name: each.get(name) for name in ("validation_ms", "checkpoint_ms")} for each in (first, probed)]
+        ratios = [
+            whole_rate({**tuned, **pauses[1]}, first) / whole_rate({**plain, **pauses[0]}, first)
+            for plain, tuned in pairs
+        ]
+        return intervals.paired_ratio(ratios)
 
-def _gain(pairs: list[tuple[Row, Row]]) -> tuple[float, float, float]:
-    return intervals.paired_ratio([tuned["samples_per_s"] / plain["samples_per_s"] for plain, tuned in pairs])
+
+def _time(recipe: Recipe, first: Row, length: runs.Length) -> None:
+    """The epoch and the run, before and after."""
+    before = 1 / whole_rate({**first, "samples_per_s": recipe.samples_per_s_before}, first)  # seconds a sample
+    if first["epoch_samples"]:
+        recipe.epoch_s_before, recipe.epoch_s = (first["epoch_samples"] * before / by for by in (1, recipe.gain))
+    if math.isfinite(steps := float(length.steps_of(first))):
+        seconds, start_s = steps * first["samples_per_s"] / first["steps_per_s"] * before, float(runs.start_s(first))
+        added_s, cold_s = recipe.startup_added_s or 0, recipe.first_startup_added_s or 0
+        added_s = cold_s if cold_s > added_s + _START_NOISE_SECONDS else added_s
+        recipe.run_s_before, recipe.run_s = start_s + seconds, start_s + added_s + seconds / recipe.gain
 
 
 def _describe(recipe: Recipe, stages: list[Stage], pairs: list[tuple[Row, Row]], steps: int) -> None:
     plain, tuned = zip(*pairs, strict=True)
     before, after = (statistics.geometric_mean(row["samples_per_s"] for row in rows) for rows in (plain, tuned))
     recipe.samples_per_s_before, recipe.samples_per_s = before, after
+    recipe.step_gain = after / before
     usual = statistics.fmean(row["startup_s"] for row in plain)
     recipe.startup_added_s = max(0, statistics.fmean(row["startup_s"] for row in tuned) - usual)
     recipe.first_startup_added_s = max(recipe.startup_added_s, *(each.row["startup_s"] - usual for each in stages[1:]))
-    saved_s = tuned[0]["global_batch"] * (1 / before - 1 / after)
+    whole = whole_rate({**stages[0].row, "samples_per_s": before}, stages[0].row)
+    saved_s = tuned[0]["global_batch"] / whole * (1 - 1 / recipe.gain)
     recipe.payback_steps = math.ceil(recipe.startup_added_s / saved_s)
 
-    rates = [math.log(stage.row["samples_per_s"]) for stage in stages]
+    rates = [math.log(whole_rate(stage.row, stages[0].row)) for stage in stages]
     for stage, rate, earlier in zip(stages[1:], rates[1:], rates, strict=False):
         loss: dict[str, Any] = {"loss_drift": stage.verdict.drift, "seed_spread": stage.verdict.spread}
         loss["verified_steps"] = steps

@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.profiles import FINDINGS, LINES
-from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, Row, setting_names, text
+from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, VERIFIED, Row, setting_names, text
 from scalesweep.analysis.record.store import PREDICTIONS, REPORT, STEPS, SUMMARY, TRIALS, Store, read_part
 from scalesweep.analysis.record.tuning import LOSSES
 from scalesweep.analysis.stats.influence import swept
@@ -32,7 +32,7 @@ from scalesweep.trainables.vocabulary.axes import label
 from scalesweep.trainables.vocabulary.recipe import RECIPE
 from scalesweep.trainables.vocabulary.secrets import redact
 
-_STATUS = {"ok": "FINISHED", "skipped": "KILLED", "pruned": "KILLED"}  # and every other is FAILED
+_STATUS = {"ok": "FINISHED", VERIFIED: "FINISHED", "skipped": "KILLED", "pruned": "KILLED"}  # and every other is FAILED
 _FILES = (TRIALS, SUMMARY, STEPS, REPORT, RECIPE, LOSSES, FINDINGS, LINES, PREDICTIONS)
 _CURVE_POINTS = 100
 _RETRY_SECONDS = 10

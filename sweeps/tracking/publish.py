@@ -38,7 +38,7 @@ def publish(
 ) -> Result:
     """`asked` are the points whose failures count; by default all."""
     trials = store.trials()
-    summary = summarize(trials, store.manifest.price_per_gpu_hour)
+    summary = summarize(trials, store.manifest.price_per_gpu_hour, store.manifest.length)
     recipe = load_recipe(store.folder) if store.manifest.tuned and store.folder.has(RECIPE) else None
     tables = dict(zip((profiles.FINDINGS, profiles.LINES), profiles.gather(store), strict=True))
     findings, lines = (table.to_pandas() for table in tables.values())
@@ -50,7 +50,7 @@ def publish(
         return Result(store, summary, sentences, None, False, recipe, saved=False)
     predicted = None
     if len(sound(summary).query("device == 'cuda' and gpus == 1").dropna(subset="gradient_mib")):
-        predicted = forecast(summary, _PREDICTED_GPUS, store.manifest.price_per_gpu_hour)
+        predicted = forecast(summary, _PREDICTED_GPUS, store.manifest.price_per_gpu_hour, length=store.manifest.length)
         tables[PREDICTIONS] = pa.Table.from_pandas(predicted[1], preserve_index=False)
     with writing(store.folder):
         store.merge()

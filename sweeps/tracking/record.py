@@ -12,10 +12,19 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from scalesweep.analysis.diagnosis.flags import DISTURBED, FIT, FLAGS, SLOWER, VERIFY, has
+from scalesweep.analysis.diagnosis.flags import DISTURBED, FIT, SLOWER, VERIFY, has
 from scalesweep.analysis.record import profiles, tuning
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.analysis.record.schema import ENVIRONMENT, FIGURES, PROBES, STEPS_SCHEMA, THREADS_SET, TRIAL, Row
+from scalesweep.analysis.record.schema import (
+    ENVIRONMENT,
+    FIGURES,
+    PROBES,
+    STEPS_SCHEMA,
+    THREADS_SET,
+    TRIAL,
+    VERIFIED,
+    Row,
+)
 from scalesweep.analysis.record.store import SUMMARY, TRIALS, Manifest, Store
 from scalesweep.sweeps.config import grid
 from scalesweep.sweeps.config.spec import Sweep
@@ -130,6 +139,8 @@ class Record:
             identity=self._identity,
             swept=grid.shown(sweep.points),
             price_per_gpu_hour=sweep.price_per_gpu_hour,
+            epochs=sweep.epochs,
+            steps=sweep.steps,
             objective=sweep.objective,
             scripted=bool(sweep.target.command),
             tuned=sweep.tunes,
@@ -185,7 +196,7 @@ class Record:
             row["batch_per_gpu"] = None
         status, error = _verdict(task, outcome)
         flags = [*outcome.flags, "packed"] if self._sweep.pack and outcome.status == "ok" else list(outcome.flags)
-        flags += [task.role] if task.role and status in ("ok", "pruned") else []
+        flags += [task.role] if task.role and status in ("ok", "pruned", VERIFIED) else []
         if point.scripted:
             row |= {name: figures[name] for name in AXES if figures.get(name) is not None}
         if placement:
@@ -225,7 +236,7 @@ def _verdict(task: Task, outcome: Outcome) -> tuple[str, str | None]:
     if task.role == FIT and outcome.status == "ok":
         return "pruned", "It trains, and was tried only on the way to the largest batch."
     if task.role == VERIFY and outcome.status == "ok":
-        return "pruned", FLAGS[VERIFY]
+        return VERIFIED, None
     too_large = outcome.status == "failed" and outcome.too_large
     if task.role == FIT and too_large and task.point.settings["batch_per_gpu"] > 1:
         return "pruned", outcome.error

@@ -8,6 +8,7 @@ import pytest
 from scalesweep.analysis import effects, scaling
 from scalesweep.analysis.diagnosis.flags import FLAGS, SLOWER
 from scalesweep.analysis.report.answer import answer
+from scalesweep.analysis.stats.summary import summarize
 from scalesweep.sweeps.config import spec
 from support import made_up
 from support.made_up import around, summary, trials
@@ -15,7 +16,7 @@ from support.made_up import around, summary, trials
 
 def answered(*points, price=None, **manifest):
     described = made_up.store(*points, price_per_gpu_hour=price, **manifest).manifest
-    return answer(summary(*points, price=price), described)
+    return answer(summarize(made_up.store(*points).trials(), price, described.length), described)
 
 
 def test_strong_and_weak_series_share_their_first_point_and_nothing_else():
@@ -69,9 +70,9 @@ def test_an_unsound_figure_cannot_win(flag):
 
 
 def test_a_card_that_waits_for_python_is_not_told_to_change_precision():
-    assert "grid.precision=bf16,fp16" in answered(trials([1000], kernel_ms=30.0))["Next"]
+    assert "grid.precision=bf16, which computes in bf16" in answered(trials([1000], kernel_ms=30.0))["Next"]
     found = answered(trials([1000], kernel_ms=20.0))
-    assert found["Limit"].startswith("compute") and "grid.batch_per_gpu=64" in found["Next"]
+    assert found["Limit"].startswith("compute") and "grid.cuda_graphs=true" in found["Next"]
 
 
 def test_a_remedy_that_the_sweep_tried_is_not_advised():
@@ -81,7 +82,8 @@ def test_a_remedy_that_the_sweep_tried_is_not_advised():
 
 
 def test_a_script_is_not_advised_what_cannot_reach_it():
-    no_loader = trials([1000], kernel_ms=10.0, data=None, replay_host_ms=None)
+    tried = dict.fromkeys(["cuda_graphs", "fused_optimizer", "compile"], True)
+    no_loader = trials([1000], kernel_ms=10.0, data=None, replay_host_ms=None, **tried)
     assert "as {batch_per_gpu}" in answered(no_loader, scripted=True)["Next"]
     exchanging = trials([1000], gpus=2, replay_alone_ms=10.0, card_memory_gib=5.0)
     assert "grid.accumulate=4" in answered(exchanging)["Next"]
@@ -175,3 +177,24 @@ def test_every_setting_that_is_advised_can_be_set(target):
     advised = {found for text in texts for found in re.findall(r"--set (\S+?)[.,]?(?: |$)", text)}
     assert len(advised) >= 14 and not any("Try " in text for text in texts[len(FLAGS) :])
     assert all(spec.load(target, {}, [assignment]).points for assignment in advised)
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({}, "55 min and $2.73, for 2 epochs, by the loop"),
+        ({"epochs": 10}, "4 h 31 min and $13.60, for 10 epochs, by --epochs"),
+        ({"steps": 500}, "56 s and $0.047, for 500 steps, by --steps"),
+    ],
+)
+def test_the_answer_opens_with_the_whole_run(given, said):
+    seen = {
+        "run_steps": 62_500.0,
+        "length_source": "the loop",
+        "validation_ms": 20.0,
+        "import_s": 5.0,
+        "startup_s": 25.0,
+    }
+    found = answered(trials([1000], **seen), price=3.0, **given)
+    assert next(iter(found.values())) == f"{said}. That counts the steps, the start and validation."
+    assert "Run" not in answered(trials([1000]))

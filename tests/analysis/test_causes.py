@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from scalesweep.analysis.diagnosis.remedies import Step, changes
 from scalesweep.analysis.record.profiles import examine
 from scalesweep.analysis.record.schema import FINDINGS_SCHEMA, LINES_SCHEMA
 from scalesweep.analysis.report.findings import Focus
 from scalesweep.trainables.vocabulary.parts import Part
+from support.made_up import summary, trials
 
 ROW = st.fixed_dictionaries(
     {
@@ -124,3 +126,20 @@ def test_the_bound_of_restarts_covers_all_the_waiting(wait_ms, gain):
 def test_what_data_parallel_adds_to_one_cards_step_is_its_cost():
     (found,) = examined([], strategy="dp", replay_device_ms=100.0, replay_alone_ms=60.0)["findings"]
     assert (found["kind"], found["share"], found["gain"]) == ("data_parallel", 0.4, pytest.approx(100 / 60))
+
+
+@pytest.mark.parametrize(("flags", "cause"), [("", "storage"), ("disturbed", None)])
+def test_the_split_agrees_with_the_wait_and_blames_no_disk_on_a_busy_host(flags, cause):
+    slow_replay = dict.fromkeys(["replay_host_ms", "replay_device_ms", "replay_alone_ms"], 150.0)
+    seen = {"device": "cpu", "wait_ms": 40.0, "load_ms": 40.0, "load_cpu_ms": 10.0, "flags": flags}
+    (point,) = summary(trials([320], **slow_replay | seen)).itertuples()
+    assert (point.input_ms, point.compute_ms) == pytest.approx((40, 60))
+    assert (None if pd.isna(point.input_cause) else point.input_cause) == cause
+
+
+@pytest.mark.parametrize(("load_cpu_ms", "workers"), [(90.0, 2), (40.0, 5), (1.0, 27)])
+def test_no_more_workers_are_proposed_than_the_cores_can_run(load_cpu_ms, workers):
+    fed = dict.fromkeys(["replay_host_ms", "replay_device_ms", "replay_alone_ms"], 12.0)
+    (row,) = trials([32 / 0.112], **fed, device="cpu", cores=2, wait_ms=100.0, load_ms=100.0, load_cpu_ms=load_cpu_ms)
+    proposed = changes(Step.of(row, row, 300), "input")
+    assert [each.settings["workers"] for each in proposed if "workers" in each.settings] == [workers]

@@ -71,7 +71,7 @@ def test_two_series_at_once_are_refused():
 
 @pytest.mark.skipif(not POLLUX, reason="needs Pollux's traces")
 def test_each_of_polluxs_models_is_predicted_from_the_others():
-    found = errors(pd.concat(map(pd.read_csv, POLLUX), ignore_index=True))
+    found = errors(pd.concat(map(pd.read_csv, POLLUX), ignore_index=True), with_trend=False)
     assert found["model"].nunique() == 5 and found["modelled"].median() <= 0.1
     assert found.groupby("model")["held"].mean().min() >= 0.8 and found["held"].mean() <= 0.97
 

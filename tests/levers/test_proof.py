@@ -11,9 +11,15 @@ from support.applying import applied
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def resnet(device):
-    model, size = torchvision.models.resnet50(num_classes=10), (4, 3, 48, 48) if device == "cpu" else (32, 3, 224, 224)
+def resnet(device, width=64):
+    size = (4, 3, 48, 48) if device == "cpu" else (32, 3, 224, 224)
+    model = torchvision.models.resnet50(num_classes=10, width_per_group=width)
     return model, model.layer3[2].conv2, lambda: torch.randn(size)
+
+
+def narrow_resnet(device):
+    """On a CPU it is as deep as ResNet-50, with a fifth of the weights."""
+    return resnet(device, 8 if device == "cpu" else 64)
 
 
 def transformer(device):
@@ -96,7 +102,8 @@ def test_a_fault_beside_bf16_is_refused_and_blamed(fault, build, device):
 @pytest.mark.parametrize("fault", [halved, one_halved, one_missing, stale, frozen_statistics])
 @pytest.mark.parametrize("order", [Order.GRAPHS, Order.COMPILE], ids=["graph", "compiled"])
 def test_a_fault_in_a_recording_is_refused(fault, order, device):
-    training, _ = train(resnet, device, {"precision": "bf16" if device == "cuda" else "tf32"}, fault, order, steps=2)
+    settings = {"precision": "bf16" if device == "cuda" else "tf32"}
+    training, _ = train(narrow_resnet, device, settings, fault, order, steps=2)
     assert list(training.objections) == ["planted"]
 
 

@@ -11,12 +11,14 @@ from scalesweep.trainables.vocabulary.axes import AXES
 def trials(rates, scaling="weak", **values):
     """A point's repeats. `values` are settings, or any other column."""
     row = {name: axis.default for name, axis in AXES.items()} | {"batch_per_gpu": 32, "nodes": 1} | values
+    row["threads"] = row["threads"] or 1
     if row["global_batch"]:
         row["batch_per_gpu"] = row["global_batch"] // row["gpus"]
     row["global_batch"] = row["batch_per_gpu"] * row["gpus"]
     point = repr([(name, value) for name, value in row.items() if name in AXES or name.startswith("param_")])
     usual = {"sweep": "made-up", "point": point, "scaling": scaling, "status": "ok", "device": "cuda", "flags": ""}
     usual |= {"card": "Card", "cores": 16, "wait_ms": 0.0, "restart_ms": 0.0, "epoch_samples": 1e6, "started_at_s": 0.0}
+    usual |= {"load_ms": None, "tokens_per_s": None}
     rows = []
     for repeat, rate in enumerate(rates):
         figures = {"trial": f"{point}-{values.get('card')}-{repeat}", "repeat": repeat, "samples_per_s": rate}

@@ -88,8 +88,8 @@ def test_files_carry_their_format_version_and_no_password(swept):
 def test_piped_output_is_plain_and_opens_with_the_answer(swept):
     assert swept.done.stdout.strip().startswith("Fastest") and "efficiency" in swept.done.stdout
     assert str(swept.out) in swept.done.stdout and "\x1b" not in swept.done.stdout + swept.done.stderr
-    lines = [line for line in swept.done.stderr.splitlines()[1:] if "authentication token" not in line]
-    assert all(re.match(r"\[\d+/\d+\] |mine: |Other processes", line) for line in lines) and "left" in lines[1]
+    lines = [line for line in swept.done.stderr.splitlines() if not re.search("authentication token|^Other proc", line)]
+    assert all(re.match(r"\[\d+/\d+\] |mine: ", line) for line in lines) and "left" in lines[2]
 
 
 def test_mlflow_mirrors_the_trials(swept):

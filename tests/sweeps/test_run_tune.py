@@ -47,7 +47,9 @@ def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tune")
     write_script(folder, CODE)
     (folder / "train.yaml").write_text(json.dumps(SWEEP))
-    done = scalesweep("tune", "train.yaml", "--device", "cpu", "--budget", "9m", cwd=folder)
+    done = scalesweep(
+        "tune", "train.yaml", "--device", "cpu", "--budget", "9m", "--epochs", "100", "--price", "2", cwd=folder
+    )
     assert done.returncode == 0, done.stderr
     print(done.stderr, done.stdout)
     return folder, done, json.loads((folder / "results/train/recipe.json").read_text())
@@ -57,7 +59,8 @@ def test_the_gain_is_found_proven_and_said(tuned):
     _, done, recipe = tuned
     assert recipe["settings"].keys() == {"workers", "persistent_workers"} and recipe["settings"]["workers"] >= 2
     assert recipe["gain_low"] == pytest.approx(60 / 20.4, rel=0.03) and recipe["levers"][0]["loss_drift"] == 0
-    assert "CPU ranks, not GPUs" in done.stdout
+    assert "CPU ranks, not GPUs" in done.stdout and "the loss was identical" in done.stdout
+    assert done.stdout.split()[0] == "Run" and "$" in done.stdout and "for 100 epochs, by --epochs" in done.stdout
     assert (recipe["command"], recipe["card"], recipe["versions"]["torch"]) == (
         "python train.py",
         "cpu",
@@ -91,7 +94,7 @@ def test_it_all_ends_in_parquet_mlflow_and_the_report(tuned):
 def test_a_second_run_in_python_reuses_every_figure(tuned, monkeypatch):
     folder, _, recipe = tuned
     monkeypatch.chdir(folder)
-    assert tune("train.yaml", device="cpu", budget="9m") == recipe
+    assert tune("train.yaml", device="cpu", budget="9m", overrides={"epochs": 100}) == recipe
 
 
 def test_apply_trains_to_the_end_and_its_checkpoint_loads_in_the_plain_script(tuned, tmp_path, monkeypatch):

@@ -213,3 +213,28 @@ def test_a_budget_is_a_length_of_time():
     for wrong in ("soon", "0", "-5m", "", "5 days"):
         with pytest.raises(InputError, match="Write 90s"):
             freedom.seconds(wrong)
+
+
+def test_the_gain_is_that_of_an_epoch_and_the_run_counts_its_start(tmp_path):
+    recipe = Played(tmp_path, changes=lambda task: {"validation_ms": 14.0} if task.probe else {}, epochs=10).recipe
+    assert (recipe.gain, recipe.step_gain) == pytest.approx((70 / 19, 56 / 5))
+    steps = 5e4 / 32
+    assert (recipe.epoch_s_before, recipe.epoch_s) == pytest.approx((steps * 0.07, steps * 0.019))
+    assert (recipe.run_s_before, recipe.run_s) == pytest.approx((1 + 10 * steps * 0.07, 3 + 10 * steps * 0.019))
+
+
+def test_a_lever_that_slows_validation_by_more_than_it_saves_is_not_kept(tmp_path):
+    played = Played(
+        tmp_path, changes=lambda task: {"validation_ms": 30.0 if task.point.settings["cuda_graphs"] else 10.0}
+    )
+    assert "cuda_graphs" not in played.recipe.settings and played.recipe.run_s is None
+
+
+@pytest.mark.parametrize("steps", [1000, 100_000])
+def test_nor_is_one_that_does_not_pay_back_within_the_run(tmp_path, steps):
+    def changes(task):
+        return {"startup_s": 40} if task.point.settings["cuda_graphs"] else {}
+
+    played = Played(tmp_path, changes=changes, steps=steps)
+    assert ("cuda_graphs" in played.recipe.settings) == (steps > 1000)
+    assert ("saves 8.0 s" in played.reasons.get("cuda_graphs", "")) == (steps == 1000)

@@ -280,3 +280,102 @@ def test_a_line_that_only_waits_for_the_card_is_no_cause(profiled):
     assert figures["findings"] == [] and sum(row["share"] for row in card) == pytest.approx(1, abs=0.1)
     largest = {(row["module"], row["part"], row["call"]) for row in card[:2]}
     assert largest == {("Sequential.0", "forward", "aten::linear"), ("Sequential.0", "backward", "AddmmBackward0")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "code"),
+    {
+        "dense": """
+    table = nn.Embedding(10**6, 16)  # cause
+    model, batches = nn.Sequential(table, nn.Linear(16, 1)), itertools.repeat(torch.arange(8))
+    sgd = lambda model: torch.optim.Adam(model.parameters())""",
+        "unfrozen": """
+    body = nn.Linear(2000, 2000)  # cause
+    model, batches = nn.Sequential(body, nn.Linear(2000, 1)), itertools.repeat(torch.rand(2, 2000))
+    sgd = lambda model: torch.optim.SGD(model[1].parameters())""",
+        "iterator": """
+    rows = DataLoader(torch.rand(4000, 4), 4, num_workers=1)
+    model = nn.Linear(4, 1)
+    batches = (next(iter(rows)) for _ in itertools.count())  # cause""",
+        "backend": """
+    torch.backends.mkldnn.enabled = False  # cause
+    model, batches = nn.Conv2d(256, 256, 3, groups=256), itertools.repeat(torch.rand(4, 256, 4, 4))""",
+        "autocast": """
+    class Halved(Net):
+        def forward(self, x):
+            with torch.autocast(device):  # cause
+                time.sleep(0.1 * torch.is_autocast_enabled(device))
+                return super().forward(x)
+
+    model, batches = Halved(), loader(4, 400_000)""",
+    }.items(),
+    ids=lambda value: value[:10].strip(),
+)
+def test_a_choice_that_costs_time_is_undone_and_blamed_where_it_was_made(profiled, kind, code):
+    found = {each["kind"]: each for each in profiled(code + LOOP, real=True)["findings"]}
+    assert found[kind]["gain_measured"] and found[kind]["code"].endswith("# cause") and "restarts" not in found
+
+
+def test_the_backward_pass_and_the_update_are_charged_to_modules(profiled):
+    code = (
+        "\n    model, batches = nn.Sequential(nn.Linear(2000, 2000), nn.Tanh()), itertools.repeat(torch.rand(2, 2000))"
+    )
+    figures = profiled(code + LOOP, real=True)
+    assert {row["part"] for row in figures["lines"] if row["module"] == "Sequential.0"} == {"backward", "optimizer"}
+
+
+def test_a_line_whose_backward_pass_is_the_cost(profiled):
+    code = """
+    class Sliced(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.steps = nn.Parameter(torch.rand(24, 10**5))
+
+        def forward(self, x):
+            rows = [self.steps[at] for at in range(24)]  # cause
+            return torch.stack(rows)[:, :4] @ x.T
+
+    model, batches = Sliced(), loader(4, 400_000)"""
+    assert "SelectBackward" in first(profiled(code + LOOP, real=True), "backward")["detail"]
+
+
+def test_a_metric_is_told_from_the_model_that_it_scores(profiled):
+    figures = profiled(
+        SLOW + VALIDATED.replace("0.015)  # cause", "0)").replace("0.04)", "0.2)  # cause") + LAYOUTS["in the loop"]
+    )
+    assert "the model takes" in first(figures, "metric")["detail"]
+
+
+def test_a_library_call_is_named_as_it_was_written(profiled, tmp_path):
+    (library := tmp_path / "site-packages/scores").mkdir(parents=True)
+    (library / "__init__.py").write_text(
+        "import time\ndef checked(function):\n    def wrapper(x):\n        return function(x)\n    return wrapper\n"
+        "@checked\ndef confusion(x):\n    time.sleep(0.05)\n"
+    )
+    code = "\n    sys.path.append('site-packages')\n    from scores import confusion" + PLAIN + LOOP
+    assert first(profiled(code + "    confusion(batch.numpy())  # cause"), "line")["call"] == "scores.confusion"
+
+
+@pytest.mark.parametrize(
+    ("kind", "code"),
+    [
+        ("leak", "\n    kept = []" + SLOW + LOOP + "    kept.append(torch.ones(10**5))  # cause"),
+        ("leak", "\n    total = 0" + DEEP + LOOP + "    total += model(batch).sum()  # cause"),
+        (
+            "cycle",
+            SLOW
+            + """
+    again = itertools.cycle  # cause
+    batches = (x for x, _ in zip(batches, again(DataLoader(range(40), collate_fn=lambda _: torch.ones(2**19)))))"""
+            + LOOP,
+        ),
+    ],
+    ids=["list", "sum", "cycle"],
+)
+def test_what_keeps_tensors_is_named(profiled, kind, code):
+    assert first(profiled(code), kind)["gain"] is None
+
+
+def test_a_list_of_numbers_and_a_cycle_of_held_batches_are_no_leak(profiled):
+    code = SLOW + "kept, held = [], [torch.ones(2**23, 4)]\n    batches = (x[:4] for x in itertools.cycle(held))" + LOOP
+    assert profiled(code + "    kept.append(batch.sum().item())")["findings"] == []

@@ -114,3 +114,4 @@ def test_frameworks_are_watched_through_their_own_loaders(trial, style):
     outcome = trial(script=f"python {ROOT}/benchmarks/scripts/{style}.py", workers=1, batch_per_gpu=8)
     assert outcome.status == "ok"
     assert (outcome.figures["workers"], outcome.figures["global_batch"]) == (1, 8)
+    assert outcome.figures["length_source"] == "the Trainer"

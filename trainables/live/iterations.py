@@ -68,8 +68,13 @@ class Iterations:
     def unspent(self) -> int:
         return max((len(each.unspent) for each in self.training), default=0)
 
-    def retire(self) -> None:
+    def retire(self) -> bool:
+        """Returns whether another of several zipped loaders now sets the epoch, since the one that did has ended."""
+        live = [each for each in self.training if not each.is_over()]
+        if is_succeeded := bool(self.current and self.current.exhausted and live):
+            self.current = live[-1]
         self.training[:] = [each for each in self.training if each is self.current or not each.is_over()]
+        return is_succeeded
 
     def activity(self, each: Iteration) -> Activity:
         if not self.activities or self.activities[-1].what is not each:

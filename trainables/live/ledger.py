@@ -138,7 +138,8 @@ class Ledger:
             return self._from_inputs(backwards)
         self.by_inputs = False
         sizes = [size for each in self._iterations.training for size in self._spend(each, backwards)]
-        self._iterations.retire()
+        if self._iterations.retire():
+            self.on_change()
         self._unfed = 0 if sizes else self._unfed + 1
         if self._unfed >= _UNFED and self._iterations.current.is_over():
             self._abandoned = self.by_inputs = True

@@ -8,7 +8,7 @@ from typing import Any
 
 from scalesweep.trainables.live import reporting
 from scalesweep.trainables.live.run import Run
-from scalesweep.trainables.probes import buckets, costs, experiments, isolation, kernels, lines
+from scalesweep.trainables.probes import buckets, costs, epochs, experiments, isolation, kernels, lines
 from scalesweep.trainables.probes.collector import Collector
 from scalesweep.trainables.probes.replay import Replay, Stopwatch
 from scalesweep.trainables.vocabulary.job import LOOK, Report
@@ -61,6 +61,11 @@ def _findings(run: Run, report: Report, collector: Collector | None) -> Iterator
     if any(cures.values()) and run.job.settings["gpus"] == 1:
         yield {}
         report.profile["gains"] |= yield from experiments.measure(run, figures, cures)
+    if replay and epochs.is_unseen(run, figures):
+        yield {}
+        found = yield from epochs.pauses(run, figures)
+        lines.place_pauses(run, report.profile)
+        yield found
     if device.type == "cuda":
         yield {"matmul_tflop_per_s": costs.matmul_rate(run, figures["precision"])}
     yield {}

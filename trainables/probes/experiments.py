@@ -55,7 +55,7 @@ def on_a_replay(run: Run, report: Report) -> Cures:
     libraries = torch.backends.cudnn if run.job.device == "cuda" else torch.backends.mkldnn
     is_compiling = any(row["part"] == "compiling" for row in rows)
     suspects = {
-        "autocast": (figures["precision"] in ("bf16", "fp16"), _lever(run, {"precision": "fp32"})),
+        "autocast": (figures["precision"] in ("bf16", "fp16"), _without_autocast),
         "compiled": (
             figures["compile"] and not is_compiling and hasattr(torch.compiler, "set_stance"),
             lambda: torch.compiler.set_stance("force_eager"),
@@ -69,6 +69,18 @@ def on_a_replay(run: Run, report: Report) -> Cures:
 
 def _lever(run: Run, settings: dict[str, Any]) -> Cure:
     return lambda: levers.installed(run.training, settings)
+
+
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    with Patches() as patches:
+
+        @patches.around(torch.autocast, "__enter__")
+        def enter(original: Function, region: Any) -> Any:
+            region._enabled = False
+            return original(region)
+
+        yield
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.optim._functional import sparse_adam
 
 from scalesweep.trainables.hooks.patcher import Function, Patches, around
 from scalesweep.trainables.live.run import Run
@@ -126,20 +127,22 @@ class Gradients:
         if sizes:
             largest = max(sizes.values(), key=lambda pair: pair[0])[1]
             self._unheld, self.sites["unfrozen"] = list(weights), _site(largest)
-            self.details["unfrozen"] = f"{self._names[id(largest)]} gets gradients, but no optimizer has its weights."
+            self.details["unfrozen"] = (
+                f"Weights that no optimizer has get gradients, most of them in {self._names[id(largest)]}."
+            )
 
     def cures(self) -> Cures:
         return {"dense": self._sparsely if self._sparse else None, "unfrozen": self._frozen if self._unheld else None}
 
     @contextlib.contextmanager
     def _sparsely(self) -> Iterator[None]:
-        """The rows that were used get a plain update here, since the script's optimizer may take no sparse gradient."""
+        """The rows that were used are updated here, since the script's optimizer may take no sparse gradient."""
 
         def backward(inner: Function, *args: Any, **kwargs: Any) -> None:
             inner(*args, **kwargs)
             for weight in (table.weight for table in self._sparse):
                 if weight.grad is not None:
-                    weight.data.add_(weight.grad, alpha=0)
+                    self._update(weight)
                 weight.grad = None
 
         with Patches() as patches:
@@ -148,6 +151,17 @@ class Gradients:
                 patches.set(table, "sparse", True)
             patches.add(self._run.steps.around_backward, backward)
             yield
+
+    def _update(self, weight: Any) -> None:
+        """By SparseAdam's arithmetic where the script has Adam, and else by SGD's."""
+        state: Any = next((each.state[weight] for each in self._run.steps.optimizers if weight in each.state), {})
+        if "exp_avg_sq" in state and "exp_avg" in state:
+            moments = [state["exp_avg"]], [state["exp_avg_sq"]]
+            sparse_adam(
+                [weight.data], [weight.grad], *moments, [1], eps=1e-8, beta1=0.9, beta2=0.999, lr=0, maximize=False
+            )
+        else:
+            weight.data.add_(weight.grad, alpha=0)
 
     @contextlib.contextmanager
     def _frozen(self) -> Iterator[None]:
@@ -165,5 +179,7 @@ def _own(module: nn.Module) -> Iterator[torch.Tensor]:
 def _fractions(amounts: Counter[str | None]) -> dict[str | None, float]:
     """Modules of under a hundredth go together, under no name."""
     total = sum(amounts.values())
-    named = {name: amount / total for name, amount in amounts.items() if name and amount > total / 100}
+    named: dict[str | None, float] = {
+        name: amount / total for name, amount in amounts.items() if name and amount > total / 100
+    }
     return {**named, None: max(0, 1 - sum(named.values()))}

@@ -81,6 +81,15 @@ def profile(run: Run, report: Report, collector: Collector) -> Generator[None, N
     return gradients.cures() | experiments.on_a_replay(run, report)
 
 
+def place_pauses(run: Run, profile: dict[str, Any]) -> None:
+    """Adds the lines of those that came only after the profile was taken."""
+    for kind in _PAUSES if profile else ():
+        if kind not in profile["sites"] and (site := run.origins.get(kind)):
+            profile["sites"][kind] = place = {"file": site.file, "line": site.line}
+            for file, texts in _source([place], run.job.folder).items():
+                profile["source"].setdefault(file, {}).update(texts)
+
+
 def _by_module(row: dict[str, Any], gradients: Gradients) -> list[dict[str, Any]]:
     if row.get("module") or row["part"] not in gradients.by_module:
         return [row]

@@ -13,6 +13,7 @@ from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.hooks.trail import READY, SAVED, Trail
 from scalesweep.trainables.levers import precision
 from scalesweep.trainables.live import duplicates, pauses, replicas, reporting
+from scalesweep.trainables.live.length import Length
 from scalesweep.trainables.live.observed import Observed
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes import choices, collector, gradients, lines, losses
@@ -48,7 +49,7 @@ class Conductor:
         built_for = torch._C._cuda_getArchFlags() if setup.capability and torch.backends.cuda.is_built() else None
         if error := reporting.missing_kernels(setup.capability, built_for):
             run.abort(error)
-        self._observed = Observed(run)
+        self._observed, self._length = Observed(run), Length(run)
         if self._job.profile:
             choices.watch(run)
             gradients.watch()
@@ -196,6 +197,9 @@ class Conductor:
         report.figures |= reporting.describe(run.clock.device) | self._observed.settings() | run.figures
         report.figures["inert_axes"] = ",".join(self._observed.inert())
         report.figures["gradient_mib"] = sum(each.numel() * each.element_size() for each in run.weights()) / 2**20
+        if self._job.command:
+            report.figures |= self._length.figures(report.figures["epoch_steps"])
+            report.figures["import_s"] = self._born - run.setup.began
         steps, seconds = self._started
         report.figures["startup_s"] = max(0.0, seconds - steps * report.figures["step_ms"] / 1000)
         overflows = [bool(overflow) for overflow in run.training.overflows][len(run.training.overflows) // 2 :]

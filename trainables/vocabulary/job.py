@@ -115,6 +115,7 @@ class RankSetup:
     backups: str | None = None  # where to copy a file before the trial changes it, on a host without overlays
     sampler: str | None = None  # the path of py-spy
     capability: tuple[int, int] | None = None  # of the oldest card
+    began: float = field(default_factory=time.monotonic)
 
     VARIABLE = "SCALESWEEP_TRIAL"
 

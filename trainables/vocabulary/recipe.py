@@ -12,7 +12,7 @@ FORMAT_VERSION = 1  # of all stored results
 
 @dataclass
 class Recipe:
-    """docs/tune.md says what each key holds."""
+    """docs/reference/tune.md says what each key holds."""
 
     device: str
     point: str
@@ -21,6 +21,11 @@ class Recipe:
     gain: float = 1
     gain_low: float = 1
     gain_high: float = 1
+    step_gain: float | None = None
+    epoch_s_before: float | None = None
+    epoch_s: float | None = None
+    run_s_before: float | None = None
+    run_s: float | None = None
     pairs: int = 0
     samples_per_s_before: float | None = None
     samples_per_s: float | None = None

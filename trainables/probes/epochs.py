@@ -1,0 +1,74 @@
+"""Ends an epoch early, to time the validation and the checkpoint that follow it."""
+
+import time
+from collections import Counter
+from collections.abc import Generator
+from typing import Any
+
+from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.live.run import Run
+from scalesweep.trainables.live.taps import Tap
+
+_VALIDATION_SECONDS = 1  # after which the rest of a validation's loader is left out, and costed at the same pace
+_PATIENCE = 4  # steps in which the loader must be asked for a batch
+
+
+def is_unseen(run: Run, figures: dict[str, Any]) -> bool:
+    """Whether an epoch's end lay beyond the window. Ranks, or real files, might come to harm from a false one."""
+    may_end = run.job.command and run.job.settings["gpus"] == 1 and not run.job.side_effects
+    return bool(
+        may_end and not figures.get("validation_ms") and figures["window_steps"] < (figures["epoch_steps"] or 0)
+    )
+
+
+def pauses(run: Run, figures: dict[str, Any]) -> Generator[None, None, dict[str, float]]:
+    """A step's share of each. The first is cold, and one that does not come again has no known period."""
+    first = yield from _Ending(run).seconds()
+    second = (yield from _Ending(run).seconds()) if first else {}
+    kinds = [kind for kind in first if kind in second and not figures.get(f"{kind}_ms")]
+    return {f"{kind}_ms": 1000 * second[kind] / figures["epoch_steps"] for kind in kinds}
+
+
+class _Ending:
+    def __init__(self, run: Run) -> None:
+        self._run, self._is_due = run, True
+        self._began = self._left_out_s = 0.0
+
+    def seconds(self) -> Generator[None, None, dict[str, float]]:
+        clock, seen, found = self._run.clock, self._run.iterations.pauses, Counter[str]()
+        seen.clear()
+        with Patches() as patches:
+            patches.around(Tap, "__next__")(self._next)
+            for _ in range(_PATIENCE):
+                yield
+                if seen:
+                    break
+        clock.wait(clock.mark())
+        for pause in seen if not self._is_due else ():
+            found[pause.kind] += clock.between(pause.begin, pause.end)  # type: ignore[assignment]
+        return {kind: seconds + self._left_out_s * (kind == "validation") for kind, seconds in found.items()}
+
+    def _next(self, original: Function, tap: Tap) -> Any:
+        record = tap.record
+        if record.identity in self._run.iterations.trained:
+            if ends := self._is_due and record is self._run.iterations.current:
+                self._is_due = False
+        else:
+            ends = not self._is_due and self._is_enough(tap)
+        if ends:
+            record.exhausted = True
+            raise StopIteration
+        return original(tap)
+
+    def _is_enough(self, tap: Tap) -> bool:
+        """Workers deliver in rounds, of which the first also pays for their start."""
+        clock, size = self._run.clock, max(1, tap.record.workers)
+        rounds, rest = divmod(tap.given, size)
+        if rest or not tap.record.length or (rounds > 1 and time.monotonic() < self._began + _VALIDATION_SECONDS):
+            return False
+        clock.wait(clock.mark())
+        if rounds <= 1:
+            self._began = time.monotonic()
+            return False
+        self._left_out_s += (time.monotonic() - self._began) / (tap.given - size) * (tap.record.length - tap.given)
+        return True
