@@ -1,4 +1,4 @@
-"""A small training with one slow line, for docs/start.md."""
+"""A small training with one slow line, for docs/guide.md."""
 
 import argparse
 

@@ -28,7 +28,7 @@ GROUPS = ("IDENTITY", "FIGURES", "PROBES", "ENVIRONMENT", "TRIAL", "STEP", "LOSS
 OWN = {name: column for name, column in schema.LINE.items() if schema.FINDING.get(name) != column}
 for group, columns in ({group: getattr(schema, group) for group in GROUPS} | {"DERIVED": DERIVED, "LINE": OWN}).items():
     TABLES[group.lower()] = "\n".join(f"| `{name}` | {meaning} |" for name, (_, meaning) in columns.items())
-PAGES = {page: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {page: page.read_text() for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))}
 
 
 @pytest.mark.parametrize("name", TABLES)
@@ -37,17 +37,21 @@ def test_a_reference_table_is_current(name):
 
 
 def test_every_key_of_a_sweep_file_is_described():
-    text = PAGES[ROOT / "docs/sweeps.md"]
+    text = PAGES[ROOT / "docs/reference/sweeps.md"]
     assert [key for key in (*spec._File.model_fields, *spec._Measure.model_fields) if f"{key}`" not in text] == []
 
 
 def test_links_lead_to_files():
     links = [page.parent / link for page, text in PAGES.items() for link in re.findall(r"\]\(([^):#]+)[)#]", text)]
     assert links and [link for link in links if not link.exists()] == []
+    for page, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\(([^):#]*)#([^)]+)\)", text):
+            headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text() if file else text, re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], page
 
 
 def test_the_walk_through_runs_and_names_the_line_that_it_shows(tmp_path):
-    text = PAGES[ROOT / "docs/start.md"]
+    text = PAGES[ROOT / "docs/guide.md"]
     shutil.copy(ROOT / "examples/train.py", tmp_path)
     brief = ["--set", "repeats=1", "--set", f"measure={json.dumps(BRIEF)}"]
     others = ",".join(lever for lever in freedom.LEVERS if lever != "cache")

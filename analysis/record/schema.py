@@ -1,4 +1,4 @@
-"""The columns of the result files, and what they mean. docs/results.md lists them from here."""
+"""The columns of the result files, and what they mean. docs/reference/results.md lists them from here."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence

@@ -22,7 +22,7 @@ _Figure = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class Link(pydantic.BaseModel, frozen=True):
-    """docs/predict.md says what each field is."""
+    """docs/reference/predict.md says what each field is."""
 
     name: str
     latency_s: Annotated[_Figure, Field(ge=0)]
@@ -92,7 +92,7 @@ def _cited(name: str, gb_per_s: float, ring_us: float, tree_us: float, **more: f
     return name, Link.model_validate({"name": name, "bytes_per_s": {MIB: gb_per_s * 1e9}} | latencies | more)
 
 
-# docs/predict.md gives the sources.
+# docs/reference/predict.md gives the sources.
 WITHIN = dict([_cited("nvlink", 200, 3.4, 0.94), _cited("pcie", 5, 5.7, 1.8, doubt=4)])
 BETWEEN = dict(
     [

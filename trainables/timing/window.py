@@ -1,4 +1,4 @@
-"""Which steps count, and the rate a long run would see. Pure arithmetic; docs/measuring.md gives the reasons."""
+"""Which steps count, and the rate a long run would see. Pure arithmetic; docs/reference/measuring.md says why."""
 
 import math
 from dataclasses import dataclass
