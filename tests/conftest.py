@@ -1,22 +1,27 @@
 import contextlib
 import os
 import shutil
+import subprocess
+import sys
+import tempfile
 import uuid
 from dataclasses import replace
 
 # Tests run side by side, where threads that spin while they wait would take each other's cores.
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 
+import forks
 import pandas as pd
 import pytest
 from hypothesis import settings
-from warm import Warm, WarmNode
+from warm import Cold
 
 from scalesweep.analysis.diagnosis.split import diagnose
 from scalesweep.analysis.record.profiles import examine
 from scalesweep.analysis.record.schema import trials_table
 from scalesweep.sweeps.config import spec
 from scalesweep.trainables.process import cards, host
+from scalesweep.trainables.process.node import Node
 from scalesweep.trainables.process.trial import run_trial
 from scalesweep.trainables.vocabulary.job import NodeShare
 from support import BRIEF, HERE, KNOWN, write_script
@@ -27,6 +32,14 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE / "site-packages"), os.getenv("PYTHONPATH")]))
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        os.environ[forks.FOLDER] = stack.enter_context(tempfile.TemporaryDirectory())
+        for name in forks.SERVERS:
+            stack.enter_context(subprocess.Popen([sys.executable, "-Pum", "forks", name], stdin=subprocess.PIPE))
 
 
 def pytest_collection_modifyitems(items):
@@ -42,7 +55,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def node():
-    warm = WarmNode()
+    warm = Node()
     yield warm
     warm.close()
 
@@ -70,8 +83,8 @@ def trial(node, request, tmp_path):
         job = replace(
             sweep.job(point, device, nodes=1), folder=str(tmp_path), probe=probe, sweep_id=sweep_id, **job or {}
         )
-        if device == "cpu" and not request.node.get_closest_marker("cold"):
-            job = Warm(**vars(job))
+        if device == "cuda" or request.node.get_closest_marker("cold"):
+            job = Cold(**vars(job))
         node_share = NodeShare(cards=("0",) * job.settings["gpus"] if device == "cuda" else (), port=host.free_port())
         outcome = run_trial(job, [on], [node_share])
         print(outcome.status, outcome.error, outcome.flags, outcome.log[-3000:])

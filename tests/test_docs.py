@@ -13,7 +13,7 @@ from scalesweep.analysis.record import schema
 from scalesweep.analysis.stats.summary import DERIVED
 from scalesweep.sweeps.config import freedom, spec
 from scalesweep.trainables.vocabulary.axes import AXES, spell
-from support import BRIEF, ROOT, scalesweep
+from support import BRIEF, ROOT, empty_store, scalesweep
 
 
 def axis_row(axis):
@@ -52,7 +52,7 @@ def test_links_lead_to_files():
 
 def test_the_walk_through_runs_and_names_the_line_that_it_shows(tmp_path):
     text = PAGES[ROOT / "docs/guide.md"]
-    shutil.copy(ROOT / "examples/train.py", tmp_path)
+    shutil.copy(ROOT / "examples/train.py", tmp_path), empty_store(tmp_path)
     brief = ["--set", "repeats=1", "--set", f"measure={json.dumps(BRIEF)}"]
     others = ",".join(lever for lever in freedom.LEVERS if lever != "cache")
     sooner = {"run": brief, "tune": [*brief, "--budget", "20m", "--set", f"forbid={others}"]}

@@ -1,6 +1,7 @@
 """Helpers that the tests share."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -10,6 +11,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import filelock
+import forks
 import psutil
 import pytest
 
@@ -20,8 +23,19 @@ BRIEF = {"min_seconds": 0.3, "max_seconds": 1, "tolerance": 0.05, "timeout_secon
 SCALESWEEP = [sys.executable, "-m", "scalesweep.sweeps"]
 
 
-def scalesweep(*arguments, cwd, **options):
-    return subprocess.run([*SCALESWEEP, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, **options)
+def scalesweep(*arguments, cwd, env=os.environ, **options):
+    forked = {forks.DRIVER: "1"} if arguments[0] in ("run", "tune", "report", "compare", "predict", "links") else {}
+    command = [*SCALESWEEP, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=env | forked, capture_output=True, text=True, **options)
+
+
+def empty_store(path):
+    """Making MLflow's tables takes many seconds, so most tests copy them."""
+    with filelock.FileLock(f"{(made := Path(os.environ[forks.FOLDER], 'mlflow.db'))}.lock"):
+        if not made.exists():
+            code = f"import mlflow; mlflow.MlflowClient('sqlite:///{made}')"
+            subprocess.run([sys.executable, "-c", code], cwd=made.parent, check=True)
+    return shutil.copy(made, path)
 
 
 def write_sweep(folder, function="sleepy", **content):

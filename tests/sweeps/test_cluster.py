@@ -33,6 +33,7 @@ from support import (
     ROOT,
     SCALESWEEP,
     alive,
+    empty_store,
     heed_ctrl_c,
     notes,
     scalesweep,
@@ -66,16 +67,9 @@ def cluster():
     cluster.shutdown()
 
 
-@pytest.fixture(scope="module")
-def empty_store(tmp_path_factory):
-    path = tmp_path_factory.mktemp("store") / "mlflow.db"
-    subprocess.run([sys.executable, "-c", f"import mlflow; mlflow.MlflowClient('sqlite:///{path}')"], cwd=path.parent)
-    return path
-
-
 @pytest.fixture
-def run(cluster, tmp_path, empty_store):
-    shutil.copy(empty_store, tmp_path)
+def run(cluster, tmp_path):
+    empty_store(tmp_path)
 
     def arguments(*more):
         return ["run", "mine.yaml", "--address", cluster.address, "--device", "cpu", *more]
@@ -261,10 +255,10 @@ def test_a_sweep_keeps_off_a_host_and_a_missing_file_is_placed_on_its_own(run, t
     assert error.startswith(f"On {host}: Rank 0") and f"rsync -a data/ {host}:{tmp_path}/data/" in error
 
 
-def test_ray_job_submit_runs_a_script_across_nodes(cluster, tmp_path, empty_store):
+def test_ray_job_submit_runs_a_script_across_nodes(cluster, tmp_path):
     (study := tmp_path / "study").mkdir()
     shutil.copy(HERE / "scripts/train.py", study)
-    shutil.copy(empty_store, tmp_path)
+    empty_store(tmp_path)
     options = ["--out", tmp_path / "out", "--mlflow", tmp_path / "mlflow.db", "--device", "cpu"]
     options += ["--set", "grid.gpus=2", "--set", "repeats=1", "--set", f"measure={json.dumps(BRIEF)}"]
     submit = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", f"http://{cluster.webui_url}"]

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import forks
 import pandas as pd
 import psutil
 import pyarrow.parquet as pq
@@ -17,7 +18,7 @@ import sqlalchemy
 from mlflow import MlflowClient
 from mlflow.store.tracking.dbmodels.initial_models import Base as first_tables
 
-from support import KNOWN, ROOT, SCALESWEEP, alive, heed_ctrl_c, scalesweep, until, write_sweep
+from support import KNOWN, ROOT, SCALESWEEP, alive, empty_store, heed_ctrl_c, scalesweep, until, write_sweep
 from support.services import browser, mlflow_server, runs
 
 WORKLOAD = """
@@ -203,7 +204,8 @@ def test_an_experiment_that_a_server_made_takes_files_from_a_direct_client(swept
 def test_sigterm_while_publishing_is_answered(swept, tmp_path):
     copy = shutil.copytree(swept.out, tmp_path / "copy", ignore=shutil.ignore_patterns("report.html"))
     command = [*SCALESWEEP, "report", copy, "--mlflow", shutil.copy(swept.folder / "mlflow.db", tmp_path)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
+    unforked = {name: value for name, value in os.environ.items() if name != forks.FOLDER}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=unforked) as driver:
         (client,) = until(psutil.Process(driver.pid).children)
         client.suspend()  # so that publishing cannot end
         until((copy / "report.html").exists)
@@ -247,6 +249,7 @@ def test_an_installed_wheel_inits_and_runs_beside_the_users_own_modules(tmp_path
     assert "kept  example.py" in scalesweep("init", **installed).stdout and "own" in (study / "example.py").read_text()
     assert "-- SWEEP" in (study / "cluster.yaml").read_text() and (study / "submit.py").exists()
     small = ["--set", "grid={batch_per_gpu: 8}", "--set", "repeats=1", "--device", "cpu"]
+    empty_store(study)
     done = scalesweep("run", "sweep.yaml", *small, **installed)
     assert done.returncode == 0 and "Fastest" in done.stdout, done.stderr
 

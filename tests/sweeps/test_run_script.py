@@ -12,7 +12,7 @@ import pytest
 
 from scalesweep.analysis import effects, load, scaling
 from scalesweep.sweeps import InputError, run
-from support import BRIEF, SCALESWEEP, alive, until, write_script
+from support import BRIEF, SCALESWEEP, alive, empty_store, scalesweep, until, write_script
 
 SWEEP = {
     "name": "mine",
@@ -46,8 +46,8 @@ def swept(tmp_path_factory):
     )
     for name, text in (FILES | {"mine.yaml": json.dumps(SWEEP)}).items():
         (folder / name).write_text(text)
-    command = [*SCALESWEEP, "run", "mine.yaml", "--device", "cpu"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=os.environ | {"TOKEN": "hunter2"})
+    empty_store(folder)
+    done = scalesweep("run", "mine.yaml", "--device", "cpu", cwd=folder, env=os.environ | {"TOKEN": "hunter2"})
     assert done.returncode == 0, done.stderr
     return folder, done
 
@@ -95,7 +95,7 @@ def test_it_is_reused_after_a_comment_or_an_unrelated_change(swept):
     (folder / "out.log").write_text("mine")
     (folder / "unrelated.py").touch()
     variables = os.environ | {"TOKEN": "hunter2", "UNRELATED": "1"}
-    done = subprocess.run([*SCALESWEEP, "run", "mine.yaml", "--device", "cpu"], cwd=folder, env=variables)
+    done = scalesweep("run", "mine.yaml", "--device", "cpu", cwd=folder, env=variables)
     assert done.returncode == 0
     pd.testing.assert_frame_equal(pd.read_parquet(folder / "results/mine/trials.parquet"), before)
 
@@ -110,7 +110,7 @@ def test_a_killed_driver_leaves_the_files_as_they_were(tmp_path):
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(str(os.getpid()).encode(), {address!r})
         time.sleep(600)
         """
-    write_script(tmp_path, code)
+    write_script(tmp_path, code), empty_store(tmp_path)
     command = [*SCALESWEEP, "run", "--device", "cpu", "--", "python", "train.py"]
     with listener, subprocess.Popen(command, cwd=tmp_path) as driver:
         pid = int(listener.recv(64))

@@ -5,14 +5,15 @@ import pytest
 import ray
 
 from scalesweep.sweeps import run
-from support import BRIEF, KNOWN, scalesweep
+from support import BRIEF, KNOWN, empty_store, scalesweep
 from support.services import runs
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     ray.init("local", include_dashboard=False, log_to_driver=False, object_store_memory=2**27)
-    yield tmp_path_factory.mktemp("store")
+    empty_store(folder := tmp_path_factory.mktemp("store"))
+    yield folder
     ray.shutdown()
 
 

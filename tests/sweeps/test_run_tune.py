@@ -9,7 +9,7 @@ import torch
 
 from scalesweep.analysis import load
 from scalesweep.sweeps import tune
-from support import BRIEF, scalesweep, write_script
+from support import BRIEF, empty_store, scalesweep, write_script
 
 # Reading a batch takes 40 ms, and a step 20. Its values are too large for fp16.
 CODE = """
@@ -45,7 +45,7 @@ SWEEP = {
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tune")
-    write_script(folder, CODE)
+    write_script(folder, CODE), empty_store(folder)
     (folder / "train.yaml").write_text(json.dumps(SWEEP))
     done = scalesweep(
         "tune", "train.yaml", "--device", "cpu", "--budget", "9m", "--epochs", "100", "--price", "2", cwd=folder

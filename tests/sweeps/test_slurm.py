@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from scalesweep.analysis import load
-from support import scalesweep, write_sweep
+from support import empty_store, scalesweep, write_sweep
 
 SETTINGS = """
 ClusterName=test
@@ -51,7 +51,7 @@ def test_sbatch_starts_ray_runs_the_sweep_and_ends_ray(tmp_path):
     script, settings = tmp_path / "sweep.sbatch", tmp_path / "slurm.conf"
     script.write_text(script.read_text().replace("#SBATCH --gpus-per-node=1\n", ""))  # this node has none
     settings.write_text(SETTINGS.format(name=socket.gethostname().partition(".")[0], folder=tmp_path))
-    write_sweep(tmp_path, grid={"gpus": [1, 2]})
+    write_sweep(tmp_path, grid={"gpus": [1, 2]}), empty_store(tmp_path)
     variables = {"SLURM_CONF": str(settings), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     # This Slurm asks for no password, so it gets a network of its own, and all its processes end with it.
     apart = ["timeout", "-s", "KILL", "240", "unshare", "--net", "--pid", "--mount-proc", "--kill-child"]

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from support import ROOT, assert_rate, said, write_script
+from support import ROOT, assert_rate, empty_store, said, write_script
 
 gpu = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=gpu)]
@@ -209,7 +209,7 @@ def test_a_new_axis_is_one_declaration_and_one_lever(tmp_path):
         "def install(training, on, patches): pin(patches, torch.set_anomaly_enabled, False, on)\n"
         "LEVER = Lever(Stage.PROCESS, Promise.SAME, install, lambda training: torch.is_anomaly_enabled())\n"
     )
-    write_script(tmp_path, "say(on=torch.is_anomaly_enabled()); train()")
+    write_script(tmp_path, "say(on=torch.is_anomaly_enabled()); train()"), empty_store(tmp_path)
     program = """
 from scalesweep.sweeps import run
 sweep = {"command": "python train.py", "grid": {"anomalies": True}, "repeats": 1, "measure": {"max_seconds": 0.3}}

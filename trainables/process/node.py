@@ -11,8 +11,6 @@ from scalesweep.trainables.vocabulary.job import Invalid, Job, NodeResult, NodeS
 
 
 class Node:
-    PROGRAM = "scalesweep.trainables.process.parent"
-
     def __init__(self, threads: str | None = None) -> None:
         self._connection, theirs = Pipe()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the node)
@@ -20,7 +18,7 @@ class Node:
         self._state: str | None = None
         with theirs:
             subprocess.run(
-                [sys.executable, "-P", "-m", self.PROGRAM, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "scalesweep.trainables.process.parent", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._errors,
