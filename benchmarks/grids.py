@@ -105,11 +105,7 @@ def play(grid, schedule, clock=None):
             row |= {"status": "pruned", "error": task.pruned, "samples_per_s": None, "trial_s": 0}
         else:
             figures, seconds = grid.trial(task.point)
-            rate, rehearsed = figures["samples_per_s"], task.role and row["workers"]
-            if rate and rehearsed and 1000 * row["global_batch"] < task.prune_below * figures["replay_host_ms"]:
-                figures |= dict.fromkeys(["samples_per_s", "step_ms", "wait_ms"]) | {"status": "pruned"}
-                seconds += REPLAYS_S
-            elif rate:
+            if rate := figures["samples_per_s"]:
                 cut = rate * (1 + (figures["window_margin"] or 0.25)) < task.give_up_below
                 seconds += (GIVE_UP_S if cut else WINDOW_S) + task.probe * (REPLAYS_S if task.role else PROBES_S)
                 figures |= {"status": "pruned"} if cut else {}

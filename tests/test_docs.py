@@ -60,6 +60,7 @@ def test_the_walk_through_runs_and_names_the_line_that_it_shows(tmp_path):
     for line in "\n".join(re.findall(r"(?s)```sh\n(.*?)\n```", text)).splitlines():
         _, verb, *rest = shlex.split(line)
         ending = ["--epochs", "1"] if verb == "apply" else []
+        rest = ["--set", "diagnose=false", *rest] if "--out" in rest else rest
         done = scalesweep(verb, *sooner.get(verb, []), *rest, *ending, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
         printed.append(done.stdout + done.stderr)

@@ -66,7 +66,8 @@ def find(
     ]
     stepping = trial["step_ms"] / _whole_ms(trial)
     weights = dict.fromkeys(PAUSES, 1.0)
-    return sorted(found, key=lambda each: (each.kind not in OF_MEMORY, -each.share * weights.get(each.kind, stepping)))
+    urgent = OF_MEMORY if trial.get("memory_growth_mib_per_s") else ("cycle",)  # which also changes what is learned
+    return sorted(found, key=lambda each: (each.kind not in urgent, -each.share * weights.get(each.kind, stepping)))
 
 
 def _of_ranks(rank: int, profile: Any, trial: Mapping[str, Any]) -> Iterator[Cause]:

@@ -21,7 +21,6 @@ _REASONS = {
 _FEWER_WORKERS = (*_DEVICE, "workers")
 _WORKERS_HELP = 1.05  # how much faster more workers must be, to rule out fewer
 _HANDOVER_MS = 4  # of a step's wait, what a batch that is ready may still take to arrive from its worker
-REPLAY_DOUBT = 1.05  # how much faster than its one brief replay a point may be
 _CLEARLY, _PAIRS = 1.3, 3  # a value loses clearly when another is this much faster in all of at least this many pairs
 
 
@@ -44,7 +43,6 @@ def arithmetic(point: Point) -> int:
 class Evidence:
     def __init__(self, points: Sequence[Point], by_cost: bool) -> None:
         self.trials: dict[str, list[Row]] = {}  # by point
-        self.replays: dict[str, Row] = {}  # by point: a look that ended with its replay, and so has no rate
         self.dead: set[str] = set()
         self._by_cost = by_cost
         follows = "batch_per_gpu" if all(point.scaling == "strong" for point in points) else "global_batch"
@@ -61,15 +59,9 @@ class Evidence:
         return free, *(repr(point.settings[name]) for name in self._axes if name not in free)
 
     def add(self, point: Point, row: Row) -> None:
-        if not self._rows(point):
+        if point.id not in self.trials:
             self._measured.append(point)
-        if row["samples_per_s"]:
-            self.trials.setdefault(point.id, []).append(row)
-        else:
-            self.replays[point.id] = row
-
-    def _rows(self, point: Point) -> list[Row]:
-        return self.trials.get(point.id) or ([self.replays[point.id]] if point.id in self.replays else [])
+        self.trials.setdefault(point.id, []).append(row)
 
     def fail(self, point: Point, row: Row) -> None:
         self.dead.add(point.id)
@@ -81,16 +73,14 @@ class Evidence:
         return point.settings["gpus"], self._key(point, (*BATCH_AXES, *LOADER_AXES) if on_card else BATCH_AXES)
 
     def alive(self) -> list[Point]:
-        return [point for point in self._measured if point.id in self.trials and point.id not in self.dead]
+        return [point for point in self._measured if point.id not in self.dead]
 
     def weight(self, point: Point) -> float:
         """Turns samples/s into the objective."""
         return 1 / point.settings["gpus"] if self._by_cost else 1
 
     def score(self, point: Point) -> float:
-        """For a point that was only replayed, the most it could reach."""
-        rates = [row["samples_per_s"] or _replay_rate(row, "replay_host_ms") for row in self._rows(point)]
-        return statistics.fmean(rates) * self.weight(point)
+        return statistics.fmean(row["samples_per_s"] for row in self.trials[point.id]) * self.weight(point)
 
     def against(self, point: Point, target: float) -> str | None:
         """Why a point cannot beat the target score, if there is a reason."""
@@ -99,7 +89,7 @@ class Evidence:
             return f"The same model settings ran out of memory at batch_per_gpu={limit}."
         for free, reason in _REASONS.items():
             for other in self._known(self._kin[self._key(point, free)]):
-                ceilings = [_ceiling(row, free) for row in self._rows(other)]
+                ceilings = [_ceiling(row, free) for row in self.trials[other.id]]
                 if statistics.fmean(ceilings) * self.weight(point) < target:
                     return reason
         if self._too_few_workers(point, target):
@@ -119,7 +109,7 @@ class Evidence:
         )
 
     def _known(self, points: Iterable[Point]) -> Iterator[Point]:
-        return (point for point in points if self._rows(point) and point.id not in self.dead)
+        return (point for point in points if point.id in self.trials and point.id not in self.dead)
 
     def _clear_losses(self, point: Point) -> Iterator[str]:
         """One of the point's values lost every time, beside each of its other values: so no interaction is missed."""
@@ -143,26 +133,15 @@ class Evidence:
                 ]
                 if (
                     len(pairs) >= (_PAIRS - 1 if expected else _PAIRS)
-                    and all(self._lost(mine, theirs) for mine, theirs in pairs)
+                    and all(self.score(theirs) > _CLEARLY * self.score(mine) for mine, theirs in pairs)
                     and all(any(mine.settings[name] == point.settings[name] for mine, _ in pairs) for name in others)
                 ):
                     winner, loser = (label({axis: each.settings[axis]}) for each in (rival, point))
                     yield f"{winner} was over {_CLEARLY}x better than {loser} wherever both ran."
 
-    def _lost(self, mine: Point, theirs: Point) -> bool:
-        unfair = mine.id in self.trials and theirs.id not in self.trials  # a real rate against a replay's
-        return not unfair and self.score(theirs) > _CLEARLY * self.score(mine)
-
-
-def _replay_rate(row: Row, replay: str) -> float:
-    return float(1000 * row["global_batch"] / row[replay]) if row[replay] else math.inf
-
 
 def _ceiling(row: Row, free: tuple[str, ...]) -> float:
     """The most samples/s that any values of the free axes could give."""
-    if not row["samples_per_s"]:
-        replay = "replay_host_ms" if free == LOADER_AXES else "replay_device_ms"
-        return math.inf if free == _DEVICE else REPLAY_DOUBT * _replay_rate(row, replay)
     step, wait, rate = row["step_ms"], row["wait_ms"], row["samples_per_s"]
     if row["status"] == "pruned":  # cut short, so only roughly known
         rate *= 1 + min(row["window_margin"] or 1, 0.25)

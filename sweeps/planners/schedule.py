@@ -25,7 +25,6 @@ class Task:
     give_up_below: float = 0
     role: str | None = None  # SEARCH, FIT or VERIFY for a brief trial that only serves to choose; it becomes a flag
     pruned: str | None = None
-    prune_below: float = 0
     tag: str = ""  # sets it apart from the point's plain repeats
     purpose: str | None = None  # in words
     measure: Measure | None = None  # in place of its role's

@@ -8,7 +8,7 @@ from typing import Any
 from scalesweep.analysis.diagnosis.flags import SEARCH, has, is_sound
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
-from scalesweep.sweeps.planners.evidence import REPLAY_DOUBT, Evidence, arithmetic, is_starved
+from scalesweep.sweeps.planners.evidence import Evidence, arithmetic, is_starved
 from scalesweep.sweeps.planners.schedule import OUT_OF_TIME, Row, Task
 
 _WORTH_A_TRIAL = 1.015  # a smaller lead is not worth finding
@@ -37,7 +37,7 @@ class Search:
         for name, rows in self._fresh.items():  # a full grid's trials are as good as a look
             for row in rows if name not in self._evidence.trials else ():
                 self._evidence.add(by_id[name], row)
-        seen = self._evidence.trials.keys() | self._evidence.dead | self._aside.keys()
+        seen = self._evidence.trials.keys() | self._evidence.dead
         self._queue = deque(sorted((point for point in points if point.id not in seen), key=_promise, reverse=True))
 
     def next(self) -> Task | None:
@@ -57,10 +57,7 @@ class Search:
             return
         self._repeats[point.id] = max(self._repeats[point.id], task.repeat + 1)
         self._aside.pop(point.id, None)
-        if row["status"] == "pruned" and row["replay_host_ms"] and not row["samples_per_s"]:
-            self._evidence.add(point, row)
-            self._aside[point.id] = point
-        elif not (row["samples_per_s"] and is_sound(row)):
+        if not (row["samples_per_s"] and is_sound(row)):
             self._evidence.fail(point, row)
             self._winner = None if point is self._winner else self._winner
         elif task.role:
@@ -71,15 +68,12 @@ class Search:
     def left(self) -> int:
         if self._winner:
             return max(0, self._sweep.repeats - len(self._fresh[self._winner.id]) - len(self._running))
-        looks = len(self._evidence.trials) + len(self._evidence.replays)
+        looks = len(self._evidence.trials)
         return len(self._queue) * (looks + 1) // (looks + 2 + len(self._aside)) + self._sweep.repeats + 1
 
     def _look(self, point: Point, leader: Point | None) -> Task:
-        """Only a point's first look may end with its replay."""
         rate = self._evidence.score(leader) / self._evidence.weight(point) if leader else 0
-        number = self._repeats[point.id]
-        least = 0 if number else _WORTH_A_TRIAL * rate / REPLAY_DOUBT
-        return self._start(Task(point, number, True, _GIVE_UP * rate, SEARCH, prune_below=least))
+        return self._start(Task(point, self._repeats[point.id], True, _GIVE_UP * rate, SEARCH))
 
     def _start(self, task: Task) -> Task:
         self._repeats[task.point.id] += 1

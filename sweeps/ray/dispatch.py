@@ -112,7 +112,6 @@ class Dispatcher:
             steps=task.steps,
             sweep_id=self._sweep_id,
             give_up_below=task.give_up_below,
-            prune_below=task.prune_below,
             modes=self._modes.get(_kind(task), job.modes),
         )
 

@@ -108,7 +108,6 @@ class Record:
             for name, row in self.store.rows.items()
             if row["status"] in _SETTLED
             or row["samples_per_s"]
-            or row["replay_host_ms"]
             or has(row, FIT)
             or (has(row, VERIFY) and name in verified)
         }

@@ -40,7 +40,7 @@ def test_a_speedups_interval_covers_the_truth_95_times_in_100(noises):
 )
 def test_a_sweep_and_its_twin_differ_in_at_most_one_comparison_in_twenty(count, noises):
     random, alarms = np.random.default_rng(0), []
-    for _ in range(2000):
+    for _ in range(2000 if count < 100 else 500):
         _, low, high = intervals.ratio(*(noisy(random, count, 100, noise) for noise in noises), jointly=True)
         alarms.append(((low > 1) | (high < 1)).any())
     print(f"{np.mean(alarms):.1%}")

@@ -133,7 +133,11 @@ def ranks(request, tmp_path_factory):
     folder, processes = tmp_path_factory.mktemp("ranks"), []
     (folder / "cases").write_text(json.dumps({name: case[:2] for name, case in CASES.items()}))
     for rank in range(2):
-        variables = {"NCCL_HOSTID": str(rank), "NCCL_IB_DISABLE": "1", "PYTHONPATH": str(HERE.parent)}
+        variables = {
+            "NCCL_HOSTID": str(rank),
+            "NCCL_IB_DISABLE": "1",
+            "PYTHONPATH": f"{HERE.parent}:{HERE}/site-packages",
+        }
         variables |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
         command = [sys.executable, "-m", "support.ranks", request.param, folder / "meeting", str(rank)]
         with (folder / "cases").open() as cases, (folder / f"{rank}.jsonl").open("w") as output:

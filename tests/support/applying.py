@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import multiprocessing
 import random
 import runpy
 import tempfile
@@ -66,4 +67,6 @@ def run(code, settings=None, device="cpu"):
         variables = runpy.run_path(
             str(path if isinstance(code, str) else code), {"device": device, "training": training}, "trained"
         )
+    for worker in multiprocessing.active_children():  # left to the collector, each would be waited for for 5 s
+        worker.terminate(), worker.join()
     return Ran(variables, printed.getvalue(), training)

@@ -89,16 +89,6 @@ def sleepy(
     return Workload(nn.Linear(4, 1), Slow(samples, sample_s, start_s, decode_s), loss)
 
 
-def ragged(text=False):
-    """`sleepy`, with batches of many sizes: in a tensor's shape, or in a text's length."""
-
-    def collate(samples):
-        size = 1 + samples[0][1] % 97
-        return (torch.ones(len(samples), 4), "x" * size) if text else (torch.ones(len(samples), size, 4),)
-
-    return dataclasses.replace(sleepy(), collate=collate)
-
-
 def faulty(fault="none", log=None, on_rank=0, from_batch=0):
     """`sleepy`, except for one fault at its third step."""
     workload, calls = sleepy(), itertools.count()
@@ -168,7 +158,7 @@ class Net(nn.Module):
         return self.head(self.body[1](features)) + (1000 if torch.compiler.is_compiling() else 0)
 
 
-def observed(log, samples=64, dims=2, norm=False, step_s=0.005):
+def observed(log, samples=64, dims=2, norm=False, step_s=0.02):
     """Writes down, at each forward pass, all that can be seen of the settings from inside."""
     net, counts = Net(dims, norm), {"items": 0, "exchanges": 0, "updates": 0}
     item, pinned = torch.Tensor.item, set()
@@ -269,7 +259,7 @@ def awkward(kind, unused=False):
     }[kind]
 
     def loss(model, batch):
-        time.sleep(0.003)
+        time.sleep(0.02)
         return sum(output.tanh().mean() for output in model(take(batch)).values())
 
     return Workload(Heads(unused), dataset, loss, collate=collate)

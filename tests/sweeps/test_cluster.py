@@ -1,6 +1,7 @@
 """Two real Ray nodes on this machine, and the faults that must lose no finished trial."""
 
 import contextlib
+import itertools
 import json
 import os
 import resource
@@ -43,18 +44,18 @@ from support import (
 )
 from support.services import mlflow_server, runs, serving
 
-SMALL = {"num_cpus": 1, "object_store_memory": 2**27}
+SMALL = {"num_cpus": 1, "object_store_memory": 2**27, "include_log_monitor": False}
 GATED = """
 import os, time
 from pathlib import Path
 from known import sleepy
 
-def build(tag, gate):
+def build(tag, gate, busy=False):
     '''The trial tagged 0 waits for as long as the gate is there.'''
     Path(gate).with_name(f"began-{tag}-{os.getpid()}").touch()
     while tag == 0 and Path(gate).exists():
         time.sleep(0.05)
-    return sleepy()
+    return sleepy(decode_s=0.01, real=True) if busy else sleepy()
 """
 
 
@@ -97,11 +98,12 @@ def trials(folder):
     return pd.read_parquet(folder / "results/mine/trials.parquet")
 
 
-def gated(folder, tags, **content):
+def gated(folder, tags, params=None, **content):
     shutil.copy(KNOWN, folder)
     (folder / "train.py").write_text(GATED)
     (folder / "gate").touch()
-    write_sweep(folder, workload="train.py:build", params={"tag": tags, "gate": str(folder / "gate")}, **content)
+    params = {"tag": tags, "gate": str(folder / "gate")} | (params or {})
+    write_sweep(folder, workload="train.py:build", params=params, **content)
 
 
 def blocked_rank(folder):
@@ -303,18 +305,19 @@ def test_longer_windows_refine_a_stored_sweep(run, tmp_path):
     assert Record(spec.load(tmp_path / "mine.yaml", {}, longer[1::2]), Folder(tmp_path / "results/mine")).reusable()
 
 
-def test_a_disturbed_trial_is_measured_again_and_marked(run, tmp_path):
-    write_sweep(
-        tmp_path, params={"decode_s": 0.01, "real": True}, measure=BRIEF | {"min_seconds": 1.5, "max_seconds": 1.5}
-    )
-    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
-    try:
-        done = run()
-    finally:
-        for process in busy:
-            process.kill()
-            process.wait()
-    assert "measured again" in done.stderr and "\nDisturbed" in done.stdout
+def test_a_disturbed_trial_is_measured_again_only_once_and_marked(run, tmp_path):
+    gated(tmp_path, [0], {"busy": True}, measure=BRIEF | {"min_seconds": 1.5, "max_seconds": 1.5}, repeats=2)
+    with run.started() as driver:
+        blocked_rank(tmp_path)
+        busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
+        try:
+            (tmp_path / "gate").unlink()
+            output = "".join(itertools.takewhile(lambda line: "[2/2]" not in line, driver.stdout))
+        finally:
+            for process in busy:
+                process.kill()
+                process.wait()
+        assert output.count("measured again") == 1 and "\nDisturbed" in driver.stdout.read()
     assert trials(tmp_path).at[0, "other_cores"] > 0.5 * len(busy)
     assert not Record(spec.load(tmp_path / "mine.yaml", {}), Folder(tmp_path / "results/mine")).reusable()
 

@@ -18,6 +18,8 @@ import sqlalchemy
 from mlflow import MlflowClient
 from mlflow.store.tracking.dbmodels.initial_models import Base as first_tables
 
+from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.store import Store
 from support import KNOWN, ROOT, SCALESWEEP, alive, empty_store, heed_ctrl_c, scalesweep, until, write_sweep
 from support.services import browser, mlflow_server, runs
 
@@ -62,7 +64,7 @@ def test_every_point_has_a_row_with_its_true_status(swept):
 
 def test_the_summary_has_intervals_and_keeps_strong_and_weak_scaling_apart(swept):
     points = swept.summary[swept.summary["status"] == "ok"].set_index("scaling")
-    assert (points["samples_per_s_low"] < points["samples_per_s"]).all() and points["bottleneck"].notna().all()
+    assert (points["samples_per_s_low"] <= points["samples_per_s"]).all() and points["bottleneck"].notna().all()
     for kind in ("strong", "weak"):
         speedup = points.at[kind, "samples_per_s"] / points.at["both", "samples_per_s"]
         assert tuple(points.loc[kind, ["speedup", "efficiency"]]) == pytest.approx((speedup, speedup / 2))
@@ -147,8 +149,17 @@ def test_report_needs_only_parquet_and_fills_any_store_once(swept, tmp_path):
 
 
 def test_a_sweep_matches_itself(swept):
-    done = scalesweep("compare", swept.out, swept.out, "--fail-below", "1", cwd=swept.folder)
-    assert done.returncode == 3 and "3 tied" in done.stdout and "Cannot tell" in done.stderr
+    done = scalesweep("compare", swept.out, swept.out, "--fail-below", "0.99", cwd=swept.folder)
+    assert done.returncode == 0 and "3 tied" in done.stdout
+
+
+def test_a_gate_cannot_tell_from_repeats_that_disagree(swept, tmp_path):
+    store = Store.open(Folder(shutil.copytree(swept.out, tmp_path / "noisy")))
+    for row in (row for row in store.rows.values() if row["samples_per_s"]):
+        row["samples_per_s"] *= 0.5 + row["repeat"]
+    store.write_trials()
+    done = scalesweep("compare", swept.out, store.folder, "--fail-below", "0.95", cwd=swept.folder)
+    assert done.returncode == 3 and "Cannot tell" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,6 @@ def test_the_winner_is_measured_afresh_and_the_rest_say_why_not(sweep, store, tm
     rest = summary[summary["status"] != "ok"]
     assert list(rest["status"]) == ["pruned"] * 7 and rest["error"].notna().all() and rest["samples_per_s"].isna().all()
     assert summary["search_samples_per_s"].count() <= 5 and len(runs(store, tmp_path.name)[2]) == len(trials)
-    replayed = trials[trials["replay_host_ms"].notna() & trials["samples_per_s"].isna()]
-    assert replayed[["status", "param_step_s"]].values.tolist() == [["pruned", 0.2]]
     text = scalesweep("report", tmp_path, cwd=tmp_path).stdout
     print(text)
     assert "then measured afresh" in text and "over the grid's first point" in text

@@ -1,6 +1,5 @@
 """The schedules, replayed without Ray. test_run_search.py runs them for real."""
 
-import itertools
 import math
 from collections import Counter
 
@@ -107,16 +106,6 @@ def test_a_batch_that_is_slow_to_hand_over_is_not_taken_for_a_starved_loader():
 
     grid = {"workers": 2, "batch_per_gpu": 32, "cudnn_benchmark": [False, True]}
     assert winner(search(Exact(grid, card, lambda s: 32 / (32 / card(s) + 0.003)))).settings["cudnn_benchmark"]
-
-
-def test_a_point_ruled_out_by_its_replay_is_measured_after_all_if_the_leader_was_lucky():
-    def card(s):
-        return {32: 1000, 16: 995, 8: 900}[s["batch_per_gpu"]]
-
-    luck, axes = itertools.chain([1000, 995], itertools.repeat(700)), {"workers": 2, "batch_per_gpu": [32, 16, 8]}
-    played = search(Exact(axes, card, lambda s: card(s) if card(s) < 950 else next(luck)))
-    assert [row["samples_per_s"] for _, row in played if row["batch_per_gpu"] == 8][:2] == [None, 900]
-    assert winner(played).settings["batch_per_gpu"] == 8
 
 
 @pytest.mark.parametrize(("objective", "gpus"), [("throughput", 4), ("cost", 1)])

@@ -116,7 +116,7 @@ def weights_after(passes, updates=6):
 )
 def test_every_way_of_splitting_a_batch_trains_the_same_weights(seen, grid, wrapper):
     params = {"norm": "sync_batchnorm" in grid}
-    usual = {"global_batch": 16, "precision": "fp32", "measure": {"min_seconds": 1}}  # no drain, which would reorder
+    usual = {"global_batch": 16, "precision": "fp32", "measure": {"min_seconds": 0.5}}
     alone, split = seen(params, **usual), seen(params, probe=True, **usual, **grid)
     split = split[0] if isinstance(split[0], list) else split
     assert split[0]["wrapper"] == wrapper

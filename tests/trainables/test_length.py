@@ -65,5 +65,5 @@ def test_what_follows_an_epoch_beyond_the_window_is_timed(script, workers):
 
 
 def test_unless_its_period_is_not_known(script):
-    outcome = script(STEP + EPOCHS.format(period=5, workers=0), probe=True)
+    outcome = script(STEP + EPOCHS.format(period=5, workers=0), probe=True, job={"profile": True})
     assert "validation_ms" not in outcome.figures and "probes_failed" not in outcome.flags

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from support import ROOT, assert_rate, empty_store, said, write_script
+from support import ROOT, assert_rate, said, write_script
 
 gpu = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=gpu)]
@@ -209,16 +209,19 @@ def test_a_new_axis_is_one_declaration_and_one_lever(tmp_path):
         "def install(training, on, patches): pin(patches, torch.set_anomaly_enabled, False, on)\n"
         "LEVER = Lever(Stage.PROCESS, Promise.SAME, install, lambda training: torch.is_anomaly_enabled())\n"
     )
-    write_script(tmp_path, "say(on=torch.is_anomaly_enabled()); train()"), empty_store(tmp_path)
+    write_script(tmp_path, "say(on=torch.is_anomaly_enabled()); train()")
     program = """
-from scalesweep.sweeps import run
-sweep = {"command": "python train.py", "grid": {"anomalies": True}, "repeats": 1, "measure": {"max_seconds": 0.3}}
-print(run(sweep, "out", device="cpu").query("status == 'ok'")["anomalies"].tolist())
+from scalesweep.analysis.record.schema import trials_table
+from scalesweep.sweeps.config import spec
+from scalesweep.trainables.process.node import Node
+from scalesweep.trainables.process.trial import NodeShare, run_trial
+sweep = spec.load({"command": "python train.py", "grid": {"anomalies": True}}, {})
+outcome = run_trial(sweep.job(sweep.points[0], "cpu", 1), [Node()], [NodeShare()])
+print(trials_table([outcome.figures])["anomalies"].to_pylist(), outcome.log)
 """
     command = ["env", f"PYTHONPATH={package.parent}:{os.environ['PYTHONPATH']}", sys.executable, "-c", program]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout == "[True]\n", done.stderr
-    assert '{"on": true}' in next(tmp_path.glob("out/logs/*")).read_text()
+    assert done.stdout.startswith("[True]") and '{"on": true}' in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("manner", ["torch.no_grad()", "torch.enable_grad()"])

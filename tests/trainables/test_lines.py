@@ -170,7 +170,7 @@ def test_a_line_in_a_loaders_worker(profiled):
             return torch.ones(4)
 
     model, batches = nn.Linear(4, 1), DataLoader(Rows(), 4, num_workers=1)"""
-    found = first(profiled(code + LOOP), "loading")
+    found = first(profiled(code + LOOP + "    time.sleep(0)"), "loading")
     assert found["share"] > 0.7 and "workers" in found["detail"]
 
 
@@ -373,9 +373,16 @@ def test_a_library_call_is_named_as_it_was_written(profiled, tmp_path):
     ids=["list", "sum", "cycle"],
 )
 def test_what_keeps_tensors_is_named(profiled, kind, code):
-    assert first(profiled(code), kind)["gain"] is None
+    (found,) = (each for each in profiled(code)["findings"] if each["kind"] == kind)
+    assert found["code"].endswith("# cause") and found["gain"] is None
 
 
 def test_a_list_of_numbers_and_a_cycle_of_held_batches_are_no_leak(profiled):
     code = SLOW + "kept, held = [], [torch.ones(2**23, 4)]\n    batches = (x[:4] for x in itertools.cycle(held))" + LOOP
     assert profiled(code + "    kept.append(batch.sum().item())")["findings"] == []
+
+
+@pytest.mark.parametrize("bound", ["len(kept) > 10**4 and kept.pop(0)", "if step % 500 == 0: kept = []"])
+def test_nor_is_a_buffer_with_a_limit_or_a_list_for_one_epoch(profiled, bound):
+    code = SLOW + "kept, batches = [], loader(4, 2000)" + LOOP + f"    kept.append(torch.ones(10**4))\n        {bound}"
+    assert profiled(code)["findings"] == []

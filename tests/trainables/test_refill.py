@@ -53,13 +53,13 @@ def played_time(monkeypatch):
     monkeypatch.setattr(recorder, "monotonic", lambda: Played.now)
 
 
-def replay(steady, refill, restart=1800, max_seconds=4, give_up_below=0, warm=False):
+def replay(steady, refill, restart=1800, max_seconds=4, give_up_below=0):
     """The report, and the number of drains."""
-    hello = Hello(0, os.getpid(), Played.now, give_up_below, warm)
+    hello = Hello(0, os.getpid(), Played.now, give_up_below)
     steps = Recorder(Played(torch.device("cpu")), Line(Measure(2, max_seconds)), hello)
     steps.rhythm = Rhythm(16, 780)
     for drains in itertools.count():
-        busy = itertools.chain([steady], refill if drains or warm else [], itertools.repeat(steady))
+        busy = itertools.chain([steady], refill if drains else [], itertools.repeat(steady))
         for number, each in enumerate(busy):
             wait = 0 if number else restart / 1000
             Played.now += wait + each / 1000
@@ -69,12 +69,11 @@ def replay(steady, refill, restart=1800, max_seconds=4, give_up_below=0, warm=Fa
                 break
 
 
-@pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.parametrize("max_seconds", [2, 4, 30])
 @pytest.mark.parametrize("steady", REFILLS)
-def test_a_window_is_never_spent_on_the_refill(steady, max_seconds, warm):
-    report, drains = replay(steady, REFILLS[steady], max_seconds=max_seconds, warm=warm)
-    assert report.figures["step_ms"] == pytest.approx(steady + 1800 / 780, rel=0.03) and drains == (not warm)
+def test_a_window_is_never_spent_on_the_refill(steady, max_seconds):
+    report, drains = replay(steady, REFILLS[steady], max_seconds=max_seconds)
+    assert report.figures["step_ms"] == pytest.approx(steady + 1800 / 780, rel=0.03) and drains == 1
 
 
 @pytest.mark.parametrize(("share", "cut"), [(0.85, False), (1.5, True)])

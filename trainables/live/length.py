@@ -17,7 +17,7 @@ import torch
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.training import origins
 
-_EARLY_STEP = 4
+_EARLY_STEP = 1  # reading the source takes time, which must fall in the warm-up
 _PASSING = ("enumerate", "tqdm", "track", "progress_bar")  # they hand on the items of their first argument
 _PURE = ("range", "trange", "len", "int", "min", "max", "size", "ceil")
 _AROUND_A_STEP = (None, origins.OURS, origins.STANDARD, "torch", "accelerate")
@@ -44,7 +44,11 @@ class Length:
             self._early = _position(list(_loops()))
 
     def figures(self, epoch_steps: float | None) -> dict[str, Any]:
-        for find in (_of_framework, _of_scheduler, lambda: self._of_loops(epoch_steps)):
+        for find in (
+            _of_framework,
+            lambda: _of_scheduler(self._run.iterations.steps),
+            lambda: self._of_loops(epoch_steps),
+        ):
             with contextlib.suppress(Exception):  # it reads the script's own objects, which may raise anything
                 steps, source = find()
                 if 0 < steps < math.inf:
@@ -80,11 +84,11 @@ def _of_framework() -> tuple[float, str]:
     raise _Unknown
 
 
-def _of_scheduler() -> tuple[float, str]:
+def _of_scheduler(steps: int) -> tuple[float, str]:
     """Only this one refuses to go beyond its length."""
     held = (value for frame in origins.stack() for value in list(frame.f_locals.values()))
     scheduler = next(each for each in held if type(each) is torch.optim.lr_scheduler.OneCycleLR)
-    if scheduler.last_epoch < _EARLY_STEP:  # it is stepped by epoch
+    if abs(scheduler.last_epoch - steps) > 1:  # it counts something else, such as epochs or batches
         raise _Unknown
     return scheduler.total_steps, "the scheduler"
 

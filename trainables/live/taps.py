@@ -121,9 +121,7 @@ class Tap:
         return batch
 
     def _is_replayed(self) -> bool:
-        """A loader that nothing has trained on is replayed only while no other has been: in a rehearsal."""
-        trained = self._iterations.trained
-        return self._taps.replay is not None and (self.record.identity in trained or not trained)
+        return self._taps.replay is not None and self.record.identity in self._iterations.trained
 
     def open(self) -> None:
         self._taps.opened += 1

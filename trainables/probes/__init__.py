@@ -61,7 +61,7 @@ def _findings(run: Run, report: Report, collector: Collector | None) -> Iterator
     if any(cures.values()) and run.job.settings["gpus"] == 1:
         yield {}
         report.profile["gains"] |= yield from experiments.measure(run, figures, cures)
-    if replay and epochs.is_unseen(run, figures):
+    if collector and replay and epochs.is_unseen(run, figures):
         yield {}
         found = yield from epochs.pauses(run, figures)
         lines.place_pauses(run, report.profile)

@@ -25,11 +25,11 @@ _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _made_at: dict[int, tuple[weakref.ref[nn.Module], Site | None]] = {}  # by id, since a module may define equality
 
 
-def watch() -> None:
+def watch(run: Run) -> None:
     @around(nn.Module, "__init__")
     def construct(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
-        if not is_dynamo_compiling():
+        if not is_dynamo_compiling() and not run.steps.count:
             # A module of the user's own begins where it is called for, and not in its own constructor.
             frames = [each for each in origins.stack() if not _is_constructing(each, module)]
             site = Site(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else None

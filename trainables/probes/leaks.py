@@ -15,7 +15,7 @@ from scalesweep.trainables.training.origins import Site
 
 _MIB = 2**20
 _KEPT_BYTES = 32 * _MIB  # of batches, from which a `cycle` matters
-_GAINED_BYTES = 64 * 1024  # in each step, from which a list matters: 6 GiB in 100,000 steps
+_MUCH_BYTES, _LONG_RUN = 256 * _MIB, 100_000  # that a list would come to hold, in an epoch or in so many steps
 _GAINED_NODES = 8  # in each step. Each keeps about a kilobyte, and a sum of losses keeps all their graphs
 _CONTAINERS = (list, dict)
 
@@ -26,34 +26,49 @@ class Leaks:
         self.details: dict[str, str] = {}
         self._sizes = {key: _size(value) for key, value in _named()}
 
-    def judge(self, steps: int, files: set[str]) -> None:
+    def judge(self, steps: int, files: set[str], epoch_steps: float | None) -> None:
         """`files` are the user's that ran in those steps."""
         files = files | {frame.f_code.co_filename for frame in origins.stack()}
         for (file, name), value in _named():
             if (gained := _size(value) - self._sizes.get((file, name), _size(value))) < steps:
                 continue
-            if isinstance(value, torch.Tensor):
-                detail = f"`{name}` keeps the graph of every step." if gained >= _GAINED_NODES * steps else None
-            else:
-                detail = _of_container(name, [*(value.values() if isinstance(value, dict) else value)][-gained:], steps)
-            grows = rf"\b{name}(\.(append|extend)\(|\[.*\] *=[^=]| *\+=| *=.*\b{name}\b)"
-            if detail and (site := _first([file, *sorted(files)], grows)):
-                self.sites["leak"], self.details["leak"] = site, detail
+            word, places = re.escape(str(name)), [file, *sorted(files)]
+            site = _first(places, rf"\b{word}(\.(append|extend)\(|\[.*\] *=[^=]| *\+=| *=.*\b{word}\b)")
+            has_limit = _first(places, rf"len\(\S*\b{word}\) *[<>=]|\b{word}\.pop\(|\bdel \S*\b{word}\[")
+            if site and not has_limit:  # as a replay buffer has
+                lasts = epoch_steps if isinstance(value, dict) or _is_emptied(site.file, name) else None
+                if detail := _of_growth(name, value, gained, steps, lasts or _LONG_RUN):
+                    self.sites["leak"], self.details["leak"] = site, detail
         cycles = [each for each in gc.get_objects() if type(each) is itertools.cycle]
-        kept = [_bytes(saved) for each in cycles for saved in gc.get_referents(each) if _is_saved(saved)]
-        if sum(kept) > _KEPT_BYTES:
+        lists = [saved for each in cycles for saved in gc.get_referents(each) if isinstance(saved, list)]
+        if (kept := sum(size for saved in lists if (size := _bytes(saved)) and _is_its_own(saved))) > _KEPT_BYTES:
             self.sites["cycle"] = next((site for file in sorted(files) for site in _mentions(file, "cycle")), None)
             self.details["cycle"] = (
-                f"itertools.cycle keeps every batch, {sum(kept) / _MIB:,.0f} MiB so far. After one epoch it repeats "
-                "them, in the same order and with the same augmentation."
+                f"itertools.cycle keeps every batch, {kept / _MIB:,.0f} MiB so far. After one epoch it repeats them, "
+                "in the same order and with the same augmentation."
             )
 
 
-def _is_saved(referent: Any) -> bool:
-    """The list in which a cycle has kept its items, unless the script holds those itself."""
-    if not isinstance(referent, list) or not referent:
-        return False
-    return sum(isinstance(each, list | tuple) for each in gc.get_referrers(referent[0])) < 2
+def _is_its_own(saved: list[Any]) -> bool:
+    """Whether nothing but the cycle's list holds its items."""
+    return sum(isinstance(each, list | tuple) for each in gc.get_referrers(saved[0])) < 2
+
+
+def _is_emptied(file: str, name: str) -> bool:
+    """Whether it begins anew in a loop or a function, and so probably in each epoch."""
+    blocks = (
+        each for each in ast.walk(origins.syntax(file)) if isinstance(each, ast.For | ast.While | ast.FunctionDef)
+    )
+    inside = (node for block in blocks if getattr(block, "name", "") != "__init__" for node in ast.walk(block))
+    return any(
+        (_name(node) == name and isinstance(node.ctx, ast.Store))  # type: ignore[attr-defined]
+        or (isinstance(node, ast.Attribute) and (_name(node.value), node.attr) == (name, "clear"))
+        for node in inside
+    )
+
+
+def _name(node: ast.AST) -> str | None:
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
 
 
 def _named() -> Iterator[tuple[tuple[str, str], Any]]:
@@ -74,12 +89,14 @@ def _bytes(content: Any) -> int:
     return sum(each.nbytes for each in batches.tensors(content) if each.layout is torch.strided)
 
 
-def _of_container(name: str, gained: list[Any], steps: int) -> str | None:
-    if (size := _bytes(gained) / steps) >= _GAINED_BYTES:
-        return f"`{name}` keeps {size / _MIB:.2g} MiB more at each step."
-    if sum(1 for _ in graph.nodes(list(batches.tensors(gained)))) >= _GAINED_NODES * steps:
-        return f"`{name}` keeps the graph of every step."
-    return None
+def _of_growth(name: str, value: Any, gained: int, steps: int, lasts: float) -> str | None:
+    """It has gained so many items or nodes in `steps`, and goes on for as many as it `lasts`."""
+    if not isinstance(value, torch.Tensor):
+        items = [*(value.values() if isinstance(value, dict) else value)][-gained:]
+        if (size := _bytes(items) / steps) * lasts >= _MUCH_BYTES:
+            return f"`{name}` keeps {size / 1024:,.0f} KiB more at each step."
+        gained = sum(1 for _ in graph.nodes(list(batches.tensors(items))))
+    return f"`{name}` keeps the graph of every step." if gained >= _GAINED_NODES * steps else None
 
 
 def _first(files: list[str], pattern: str) -> Site | None:
@@ -88,6 +105,4 @@ def _first(files: list[str], pattern: str) -> Site | None:
 
 
 def _mentions(file: str, name: str) -> Iterator[Site]:
-    for node in ast.walk(origins.syntax(file)):
-        if isinstance(node, ast.Name | ast.Attribute) and name in (getattr(node, "id", ""), getattr(node, "attr", "")):
-            yield Site(file, node.lineno)
+    return (Site(file, vars(node)["lineno"]) for node in ast.walk(origins.syntax(file)) if _name(node) == name)

@@ -46,7 +46,7 @@ def profile(run: Run, report: Report, collector: Collector) -> Generator[None, N
     )
     sample, anatomy, gradients, leaks = _Sample(run), Anatomy(run), Gradients(run), Leaks()
     yield from sample.take(step_s, pauses_s, must_validate=validation_s > 0.1 * step_s)
-    leaks.judge(sample.steps, sample.files())
+    leaks.judge(sample.steps, sample.files(), figures["epoch_steps"])
     figures |= sample.figures() | {"collection_share": collector.share(report.window[0])}
     if step_s < _SLOW_STEP_SECONDS or run.clock.device.type == "cuda":
         yield from anatomy.take()
@@ -83,7 +83,7 @@ def profile(run: Run, report: Report, collector: Collector) -> Generator[None, N
 
 def place_pauses(run: Run, profile: dict[str, Any]) -> None:
     """Adds the lines of those that came only after the profile was taken."""
-    for kind in _PAUSES if profile else ():
+    for kind in _PAUSES:
         if kind not in profile["sites"] and (site := run.origins.get(kind)):
             profile["sites"][kind] = place = {"file": site.file, "line": site.line}
             for file, texts in _source([place], run.job.folder).items():

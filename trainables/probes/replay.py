@@ -3,23 +3,19 @@
 import copy
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from scalesweep.trainables.data.deferred import Deferred
-from scalesweep.trainables.live import reporting
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import Tap
 from scalesweep.trainables.training import batches
-from scalesweep.trainables.vocabulary.job import Report
 
 SECONDS = 0.25
 _BYTES = 2**28
-_REHEARSAL_WORKERS = 4
-_TOO_SLOW = "It would not win even if it never waited for data."
 
 Held = list[tuple[Any, int]]  # batches, and their samples
 
@@ -99,48 +95,3 @@ class Stopwatch:
         paused = sum(clock.between(pause.begin, pause.end) for pause in pauses)
         self.step_s = (clock.between(begin, end) - paused) / count
         return 1000 * self.step_s
-
-
-class _Rehearsal(Replay):
-    """Its batches come from workers of its own, since a dataset may open files that a later fork must not share."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.source: Any = None
-
-    def _take(self, tap: Tap) -> Held:
-        small = copy.copy(tap.loader)
-        vars(small).update(num_workers=min(small.num_workers, _REHEARSAL_WORKERS), prefetch_factor=1)
-        self.source = small._get_iterator()
-        taken = zip(range(max(2, small.num_workers)), self.source, strict=False)
-        if not (held := [(batch, small.batch_size or 1) for _, batch in taken]):
-            raise StopIteration
-        return held
-
-
-def rehearse(run: Run) -> None:
-    """Has a look warm up and replay before its own loader starts, and end there if it cannot win."""
-    run.taps.replay = replay = _Rehearsal()
-    run.experiment = _rehearsal(run, replay)
-
-
-def _rehearsal(run: Run, replay: _Rehearsal) -> Iterator[None]:
-    replay.source = None  # not before the slow first step, in which the workers finish what they have begun
-    stopwatch, job, found = Stopwatch(run), run.job, run.figures
-    if not run.peers.agree([not _are_alike([batch for held in replay.held.values() for batch, _ in held])])[0]:
-        first = yield from stopwatch.time_ms(replay.count())
-        found["replay_host_ms"] = min(first, (yield from stopwatch.time_ms(replay.count())))
-        if {"data", "pin_memory"} & set(job.swept):
-            found["replay_device_ms"] = found["replay_host_ms"]
-            if job.device == "cuda" and replay.move(run.clock.device):
-                found["replay_device_ms"] = yield from stopwatch.time_ms(replay.count())
-        if not run.peers.agree([1000 * job.settings["global_batch"] / found["replay_host_ms"] >= job.prune_below])[0]:
-            run.send(Report(run.rank, "pruned", _TOO_SLOW, figures=found | reporting.describe(run.clock.device)))
-            reporting.await_kill()
-    run.taps.replay = None
-
-
-def _are_alike(held: list[Any]) -> bool:
-    """Text and opaque objects may cost more in one batch than in the next, and a step may change the latter."""
-    shapes = {tuple(tensor.shape for tensor in batches.tensors(batch)) for batch in held}
-    return len(shapes) == 1 and all(isinstance(leaf, torch.Tensor | None) for leaf in batches.leaves(held))

@@ -52,7 +52,7 @@ class Conductor:
         self._observed, self._length = Observed(run), Length(run)
         if self._job.profile:
             choices.watch(run)
-            gradients.watch()
+            gradients.watch(run)
             lines.prepare()
         self._collector = collector.Collector(run) if self._job.profile else None
         self._install()
@@ -138,11 +138,9 @@ class Conductor:
         for action in run.after_step.pop(iterations.steps, ()):
             action()
         if run.experiment:
-            if next(run.experiment, StopIteration) is StopIteration:
-                run.experiment = None
-                self._start_recorder(warm="replay_host_ms" in run.figures)
+            next(run.experiment)  # it ends by waiting to be killed
             return None
-        recorder = self._recorder or self._start_recorder(warm=False)
+        recorder = self._recorder or self._start_recorder()
         if run.training.is_preparing and iterations.steps <= _EARLY:
             recorder.disturb()  # a step that held an audit or a capture is no true one
         run.training.is_preparing = False
@@ -163,12 +161,12 @@ class Conductor:
         self._began = run.iterations.first_fetch or run.counting.first_backward or time.monotonic()
         run.send(Report(run.rank, "running"))
 
-    def _start_recorder(self, warm: bool) -> Recorder:
+    def _start_recorder(self) -> Recorder:
         run = self.run
         with address(run.setup.mailbox) as path:
             meter = Client(path)
         share = run.ledger.cards / self._job.settings["gpus"]
-        hello = Hello(run.rank, os.getpid(), self._began, self._job.give_up_below * share, warm)
+        hello = Hello(run.rank, os.getpid(), self._began, self._job.give_up_below * share)
         run.iterations.pauses.clear()
         self._recorder = Recorder(run.clock, meter, hello, run.peers.agree, time.monotonic() - self._began)
         run.taps.on_short_epoch = self._recorder.forget_drain
@@ -181,7 +179,7 @@ class Conductor:
             return
         assert self._recorder
         report = self._complete(self._recorder.report())
-        report.final = not self._job.probe or "replay_host_ms" in run.figures
+        report.final = not self._job.probe
         run.send(report)  # the figure is safe now, whatever a probe does
         if report.final:
             reporting.await_kill()

@@ -21,9 +21,8 @@ from threadpoolctl import threadpool_limits
 
 from scalesweep.trainables.hooks.trail import Trail
 from scalesweep.trainables.live import reporting
-from scalesweep.trainables.probes.replay import rehearse
 from scalesweep.trainables.process.conductor import Conductor
-from scalesweep.trainables.vocabulary.job import FIND_UNUSED, LOOK, Invalid, Job, NodeShare, RankSetup, Relaunch
+from scalesweep.trainables.vocabulary.job import FIND_UNUSED, Invalid, Job, NodeShare, RankSetup, Relaunch
 from scalesweep.trainables.workloads import loop
 from scalesweep.trainables.workloads.workload import Workload
 
@@ -61,8 +60,6 @@ def _run(setup: RankSetup) -> None:
     _seed(1 + rank)
     conductor.run.figures["tokens_per_sample"] = workload.tokens_per_sample
     conductor.watch(trail)
-    if job.kind == LOOK and job.settings["workers"] and job.settings["data"] == "loader":
-        rehearse(conductor.run)
     loop.train(workload, job, devices, rank, ranks)
 
 

@@ -33,7 +33,6 @@ class Hello:
     pid: int
     began: float  # on the node's monotonic clock
     give_up_below: float = 0  # samples/s of this rank
-    warm: bool = False  # the loader starts only after the warm-up, so it needs no drain
 
 
 @dataclass(frozen=True)

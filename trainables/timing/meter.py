@@ -85,7 +85,7 @@ class Meter:
     def _judge(self, steps: Steps, start: int, starved: bool) -> tuple[bool, bool]:
         """Whether this rank needs a drain, and whether it has its figure."""
         measure, rhythm, drained = self._measure, self._rhythm(steps), self._update.drained
-        known, warm = len(steps.seconds), self._hello.warm
+        known = len(steps.seconds)
         late = self.stepped_s >= measure.max_seconds or steps.seconds[2:].sum() >= 4 * measure.max_seconds
         short = has_short_epochs(steps, start, rhythm, starved, measure.min_seconds)
         # The first epoch starts cold, so only a later start says what a restart costs.
@@ -93,13 +93,13 @@ class Meter:
             restart_share(steps, np.arange(start, known), rhythm) > 0.005 * steps.seconds[start:].mean()
         )
         if not short:
-            backlog = starved and not warm and has_backlog(steps, drained, start, rhythm)
+            backlog = starved and has_backlog(steps, drained, start, rhythm)
             if drained < 0 and (backlog or unsure):
                 return True, False
             if backlog and not late:
                 return True, False
             if drained >= 0:
-                start = max(start, refilled(steps, 0 if warm else start, rhythm))
+                start = max(start, refilled(steps, start, rhythm))
         window = estimate(steps, start, rhythm, starved, short)
         if window is None:
             return False, False

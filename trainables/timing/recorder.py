@@ -31,7 +31,7 @@ class Recorder:
         self._clock, self._meter, self._agree, self._earlier_s = clock, meter, agree, earlier_s
         self._told: list[float] = []
         self._count = self._floor = 0
-        self._drained = 0 if hello.warm else -1
+        self._drained = -1
         self._read_to = self._checked_mark = clock.mark()
         self._unread: deque[tuple[int, Mark, list[Pause]]] = deque()
         self._pauses: list[Pause] = []

@@ -53,7 +53,6 @@ class Job:
     probe: bool = False
     profile: bool = False  # the probes also find the lines that the time goes to
     give_up_below: float = 0  # samples/s; a trial clearly slower than this ends early
-    prune_below: float = 0  # samples/s; a look that replays its batches slower than this is not measured
     modes: tuple[str, ...] = ()
     side_effects: bool = False
     in_place: bool = False  # without an overlay, the user lets trials change the real files
