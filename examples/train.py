@@ -21,11 +21,12 @@ class Readings(torch.utils.data.Dataset):
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=500)
+arguments = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 loader = torch.utils.data.DataLoader(Readings(), batch_size=64, shuffle=True)
-for epoch in range(parser.parse_args().epochs):
+for epoch in range(arguments.epochs):
     for features, labels in loader:
         loss = nn.functional.cross_entropy(model(features.to(device)), labels.to(device))
         optimizer.zero_grad()

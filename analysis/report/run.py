@@ -26,7 +26,7 @@ def extent(point: Any, manifest: Manifest) -> str:
 
 
 def counted(point: Any, *more: str) -> str:
-    pauses = {"validation": point["validation_ms"], "checkpoints": point["checkpoint_ms"]}
+    pauses = {name: point[column] for column, name in runs.PAUSES.items()}
     *others, last = ["the steps", *more, *(name for name, ms in pauses.items() if ms > 0)]
     unseen = "" if pauses["validation"] > 0 else " No validation was seen."
     return f"That counts {', '.join(others)}{' and ' * bool(others)}{last}.{unseen}"

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+PAUSES = {"validation_ms": "validation", "checkpoint_ms": "checkpoints", "between_epochs_ms": "work between epochs"}
+
 
 @dataclass(frozen=True)
 class Length:
@@ -32,8 +34,7 @@ def epoch_steps(points: Any) -> Any:
 
 
 def pauses_ms(points: Any) -> Any:
-    """A step's share of validation and checkpoints."""
-    return np.nan_to_num(_figure(points, "validation_ms")) + np.nan_to_num(_figure(points, "checkpoint_ms"))
+    return sum(np.nan_to_num(_figure(points, name)) for name in PAUSES)
 
 
 def start_s(points: Any) -> Any:

@@ -214,7 +214,7 @@ class Tune:
     def _gain(self, pairs: list[tuple[Row, Row]]) -> tuple[float, float, float]:
         """Of an epoch. A trial that was not probed may not have seen its end."""
         first, probed = self._ladder.stages[0].row, pairs[0][1]
-        pauses = [{name: each.get(name) for name in ("validation_ms", "checkpoint_ms")} for each in (first, probed)]
+        pauses = [{name: each.get(name) for name in runs.PAUSES} for each in (first, probed)]
         ratios = [
             whole_rate({**tuned, **pauses[1]}, first) / whole_rate({**plain, **pauses[0]}, first)
             for plain, tuned in pairs

@@ -54,13 +54,14 @@ for epoch in range(epochs):
                 model(batch)
         model.train()
         torch.save(Late(), "last.pt")
+        time.sleep(5)
 """
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_what_follows_an_epoch_beyond_the_window_is_timed(script, workers):
     outcome = script(STEP + EPOCHS.format(period=1, workers=workers), probe=True, job={"profile": True})
-    assert_figures(outcome, validation_ms=500 * 20 / 1000, checkpoint_ms=3000 / 1000)
+    assert_figures(outcome, validation_ms=500 * 20 / 1000, checkpoint_ms=3000 / 1000, between_epochs_ms=5000 / 1000)
     assert ("validation", "model.eval()") in [(each["kind"], each["code"]) for each in outcome.figures["findings"]]
 
 

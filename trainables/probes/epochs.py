@@ -1,4 +1,4 @@
-"""Ends an epoch early, to time the validation and the checkpoint that follow it."""
+"""Ends an epoch early, to time what follows it: validation, a checkpoint, and any other work."""
 
 import time
 from collections import Counter
@@ -8,8 +8,10 @@ from typing import Any
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import Tap
+from scalesweep.trainables.timing.clock import Mark
 
 _VALIDATION_SECONDS = 1  # after which the rest of a validation's loader is left out, and costed at the same pace
+_LEAST_SECONDS = 0.05  # of other work; less is the replay's own
 _PATIENCE = 4  # steps in which the loader must be asked for a batch
 
 
@@ -33,6 +35,7 @@ class _Ending:
     def __init__(self, run: Run) -> None:
         self._run, self._is_due = run, True
         self._began = self._left_out_s = 0.0
+        self._marks: list[Mark] = []  # of the epoch's end, and of the next one's first fetch
 
     def seconds(self) -> Generator[None, None, dict[str, float]]:
         clock, seen, found = self._run.clock, self._run.iterations.pauses, Counter[str]()
@@ -41,11 +44,13 @@ class _Ending:
             patches.around(Tap, "__next__")(self._next)
             for _ in range(_PATIENCE):
                 yield
-                if seen:
+                if len(self._marks) > 1:
                     break
         clock.wait(clock.mark())
         for pause in seen if not self._is_due else ():
             found[pause.kind] += clock.between(pause.begin, pause.end)  # type: ignore[assignment]
+        if len(self._marks) > 1 and (rest := clock.between(*self._marks) - sum(found.values())) > _LEAST_SECONDS:
+            found["between_epochs"] = rest  # type: ignore[assignment]
         return {kind: seconds + self._left_out_s * (kind == "validation") for kind, seconds in found.items()}
 
     def _next(self, original: Function, tap: Tap) -> Any:
@@ -53,6 +58,8 @@ class _Ending:
         if record.identity in self._run.iterations.trained:
             if ends := self._is_due and record is self._run.iterations.current:
                 self._is_due = False
+            if ends or (len(self._marks) == 1 and not record.begun):
+                self._marks.append(self._run.clock.mark())
         else:
             ends = not self._is_due and self._is_enough(tap)
         if ends:

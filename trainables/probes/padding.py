@@ -9,7 +9,9 @@ import torch
 from scalesweep.trainables.training import batches
 from scalesweep.trainables.training.origins import Site, owner
 
-_PADS = re.compile(r"^[^#]*(\bpad(_sequence)?\(|\bpadding\s*=|\[\w*pad\w*\]\s*\*|\[0\]\s*\*)", re.I)
+_PADS = re.compile(
+    r"^[^#]*(\bpad(_sequence)?\(|\bpadding\s*=|\[\w*pad\w*\]\s*\*|\[0\]\s*\*|\b(zeros|full)\(.*max)", re.I
+)
 
 
 def share(args: Any, kwargs: Any) -> float | None:
