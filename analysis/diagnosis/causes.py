@@ -19,6 +19,7 @@ _OF_PART = {Part.COMPILING: "recompile", Part.OTHER: "line"}
 _OF_CODE = {"reads": r"\.(item|cpu|tolist|numpy)\(", "transfer": r"\.(to|cuda)\("}
 _MOSTLY, _MUCH, _LEAST_SHARE = 0.5, 0.2, 0.1  # some 160 samples give a share to within 7 points
 _LEAST_WEIGHT = 0.25  # a share times its milliseconds, since in a very short step every line has some share
+_LEAST_INPUT = 0.3  # every script loads its samples, so a little of that is no fault
 _LEAST_READS = 0.06  # the same for reads of tensors, a known fault that grows on a GPU
 
 
@@ -117,6 +118,8 @@ def _matters(cause: Cause, trial: Mapping[str, Any]) -> bool:
         return True
     if cause.share < (_MUCH if cause.gain_measured else _LEAST_SHARE):  # a few steps' time errs more than samples do
         return False
+    if cause.kind in ("loading", "rows") and not cause.gain_measured and cause.share < _LEAST_INPUT:
+        return False
     least = _LEAST_READS if cause.kind == "reads" else _LEAST_WEIGHT
     return bool(cause.share >= _MOSTLY or cause.share**2 * _whole_ms(trial) >= least)
 
@@ -183,8 +186,9 @@ def _by_rule(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
             yield cause(kind, trial["collection_share"])
         else:
             yield cause(kind, 1 - 1 / gain, gain=gain, gain_measured=True)
+    is_explained = any(1 - 1 / gains.get(kind, 1) >= _MOSTLY for kind in ("autocast", "backend"))
     for kind, fractions in profile["fractions"].items():
-        if kind not in gains:
+        if kind not in gains and not (kind == "backward" and is_explained):
             shares = lines.groupby("part")["share"].sum()
             yield cause(kind, sum(fraction * shares.get(part, 0) for part, fraction in fractions.items()))
     yield from (cause(kind, 0) for kind in OF_MEMORY if kind in profile["details"])
