@@ -8,6 +8,7 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.tuning import save_recipe
@@ -23,12 +24,13 @@ from scalesweep.sweeps.ray.dispatch import Dispatcher
 from scalesweep.sweeps.ray.placement import Nodes, Placement
 from scalesweep.sweeps.tracking import lock
 from scalesweep.sweeps.tracking import tracker as tracking
+from scalesweep.sweeps.tracking.ignoring import ignore
 from scalesweep.sweeps.tracking.publish import Result, publish
 from scalesweep.sweeps.tracking.record import Record, writing
 from scalesweep.trainables.process import cores, mounts
 from scalesweep.trainables.process.trial import Outcome
 from scalesweep.trainables.vocabulary.errors import InputError, SweepError
-from scalesweep.trainables.vocabulary.recipe import RECIPE
+from scalesweep.trainables.vocabulary.recipe import PATCH, RECIPE
 
 
 def execute(
@@ -38,6 +40,8 @@ def execute(
     uri = tracking.resolve(mlflow)
     name = re.sub(r"[/\\\0]|^\.", "_", sweep.name)
     folder = Folder(out or f"{os.environ.get('SCALESWEEP_RESULTS', 'results').rstrip('/')}/{name}")
+    if folder.is_local:
+        ignore(Path(folder.path))
     with lock.hold(folder):
         record = Record(sweep, folder)
         taken = None if address else cores.taken()  # before our own processes start
@@ -162,6 +166,10 @@ def _measure(
                 save_recipe(record.store.folder, schedule.recipe)
             else:
                 record.store.folder.delete(RECIPE)
+            if schedule.patch:
+                record.store.folder.write(PATCH, schedule.patch)
+            else:
+                record.store.folder.delete(PATCH)
     elif seconds_left() < 0:
         progress.note("budget_seconds ran out, so this is the best so far. The same command goes on from here.")
         tried = {row["point"] for row in record.store.rows.values()}

@@ -56,6 +56,7 @@ def examine(row: Row, by_rank: Mapping[int, Any], steps: pd.DataFrame) -> dict[s
         "findings": [placed(asdict(cause) | {"fix": REMEDIES[cause.kind].fix}) for cause in found],
         "lines": [placed(each | {"rank": rank}) for rank in shared for each in shared[rank].to_dict("records")],
         "rank": shown,
+        "sites": by_rank[shown]["sites"],
         "source": by_rank[shown]["source"],
     }
     return {"traceEvents": events, "metadata": {"scalesweep": ours}}

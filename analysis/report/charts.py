@@ -84,6 +84,23 @@ def breakdown(summary: pd.DataFrame) -> Figure | None:
     return figure
 
 
+def before_and_after(seconds: pd.DataFrame) -> Figure | None:
+    """A row for each bar, and a column for each part."""
+    if seconds.empty:
+        return None
+    figure = Figure((6, 1.4))
+    axes, left = figure.subplots(), np.zeros(len(seconds))
+    for part, colour in zip(seconds, [*_COLOURS, "#f0e442", "#000000", "#999999", "#555555"], strict=False):
+        if (width := seconds[part].to_numpy(float)).any():
+            bars = axes.barh(seconds.index, width, 0.7, left, label=part, color=colour)
+            left = left + width
+    axes.invert_yaxis()
+    axes.bar_label(bars, list(map(digits.duration, left)), padding=4)
+    axes.set(xlabel="seconds", xlim=(0, 1.01 * left.max()))
+    axes.legend(ncols=5, loc="lower center", bbox_to_anchor=(0.5, 1))
+    return figure
+
+
 def losses(curves: pd.DataFrame) -> Figure | None:
     if curves.empty:
         return None

@@ -48,6 +48,10 @@ def render(
             chart.__name__: charts.draw(chart, summary)
             for chart in (charts.breakdown, charts.scaling_curves, charts.batch_curves, charts.frontier)
         }
+        | {
+            "run": tuned
+            and charts.draw(charts.before_and_after, recipe.where_the_time_goes(tuned[0], summary, manifest))
+        }
         | {"losses": tuned and charts.draw(charts.losses, tuned[1])}
         | {"timeline": focus and charts.draw(charts.timeline, focus.events)},
         findings=pd.DataFrame() if findings is None else findings_table(findings, summary),

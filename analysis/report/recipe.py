@@ -6,12 +6,14 @@ from typing import Any
 
 import pandas as pd
 
+from scalesweep.analysis.diagnosis.split import PARTS
 from scalesweep.analysis.record.store import Manifest, Store
 from scalesweep.analysis.report import digits, run
 from scalesweep.analysis.report.answer import limit_of, with_pauses
 from scalesweep.analysis.report.findings import Focus
+from scalesweep.analysis.stats import runs
 from scalesweep.trainables.vocabulary.axes import effect, label
-from scalesweep.trainables.vocabulary.recipe import Recipe
+from scalesweep.trainables.vocabulary.recipe import PATCH, Recipe
 
 
 def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | None) -> dict[str, str]:
@@ -49,7 +51,18 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | N
         found["Out of time"] = f"Not tried: {untried}. The same command with --budget {minutes}m goes on from here."
     if recipe.settings and store.manifest.scripted:
         found["Next"] = f"scalesweep apply {shlex.quote(str(store.folder))} -- {store.manifest.workload}"
+    if recipe.patch:
+        found["To commit"] = _patch(recipe, store)
     return found
+
+
+def _patch(recipe: Recipe, store: Store) -> str:
+    if refusal := recipe.patch.get("refusal"):
+        return f"There is no patch. {refusal.splitlines()[0]}"
+    script, *added = recipe.patch["files"]
+    plain = label({axis: recipe.settings[axis] for axis in recipe.patch["plain"]})
+    does = " and ".join([f"sets {plain}"] * bool(plain) + [f"applies {file}" for file in added])
+    return f"git apply {shlex.quote(f'{store.folder}/{PATCH}')}, after which {script} {does}. It ran so in a trial."
 
 
 def _run(recipe: Recipe, point: Any, manifest: Manifest) -> dict[str, str]:
@@ -88,3 +101,18 @@ def _startup(recipe: Recipe) -> str:
 def rejected(recipe: Recipe) -> pd.DataFrame:
     rows = [(label(each["settings"]), each["reason"]) for each in recipe.rejected]
     return pd.DataFrame(rows, columns=["change", "why not"])
+
+
+def where_the_time_goes(recipe: Recipe, summary: pd.DataFrame, manifest: Manifest) -> pd.DataFrame:
+    """Seconds of the run, or else of an epoch, that add up to what the answer says."""
+    before, after = (recipe.run_s_before, recipe.run_s) if recipe.run_s else (recipe.epoch_s_before, recipe.epoch_s)
+    if not (recipe.settings and before and after):
+        return pd.DataFrame()
+    points = summary[summary["status"] == "ok"].drop_duplicates("point").set_index("point")
+    points = points.reindex([manifest.first_point, recipe.point]).set_axis(["as it is", "with the recipe"])
+    ms = points[[f"{part}_ms" for part in PARTS]].astype(float).set_axis(PARTS, axis=1)
+    ms = ms.join(points[list(runs.PAUSES)].astype(float).rename(columns=runs.PAUSES)).fillna(0)
+    ms["steps, not split"] = points["step_ms"].where(points["bottleneck"].isna(), 0).astype(float)
+    training_s = before - (float(runs.start_s(points.iloc[0])) if recipe.run_s else 0)
+    seconds = ms.mul([training_s, training_s / recipe.gain] / ms.sum(axis=1), axis=0)
+    return seconds.assign(start=([before, after] - seconds.sum(axis=1)).round(6).clip(lower=0))

@@ -52,22 +52,23 @@ class Target:
 
 
 def digests(sources: Iterable[Path], folder: Path) -> dict[str, str]:
-    """Of each file's `meaning`, by its path from the folder. The lines that apply a recipe are no change to it."""
-    return {
-        os.path.relpath(path, folder): hashlib.sha256(_APPLIES.sub(b"", meaning(path))).hexdigest()[:16]
-        for path in sources
-        if path.is_file()
-    }
+    """By path from the folder."""
+    return {os.path.relpath(path, folder): digest(path) for path in sources if path.is_file()}
 
 
-def meaning(path: Path) -> bytes:
+def digest(path: Path, content: bytes | None = None) -> str:
+    """Of a file's `meaning`. The lines that apply a recipe are no change to it."""
+    return hashlib.sha256(_APPLIES.sub(b"", meaning(path, content))).hexdigest()[:16]
+
+
+def meaning(path: Path, content: bytes | None = None) -> bytes:
     """A file's content, less a Python file's comments and layout, and all of a notebook but its code."""
     with contextlib.suppress(SyntaxError, ValueError, LookupError, TypeError, RecursionError):
         if path.suffix == ".py":
-            return ast.unparse(ast.parse(path.read_bytes())).encode()
+            return ast.unparse(ast.parse(content or path.read_bytes())).encode()
         if path.suffix == ".ipynb":
             return repr(notebook.cells(path)).encode()
-    return path.read_bytes()
+    return content or path.read_bytes()
 
 
 def workload(text: str, folder: Path, params: Params) -> tuple[Target, Params]:

@@ -4,7 +4,7 @@ import math
 import random
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from scalesweep.analysis.diagnosis.flags import SEARCH, has
@@ -31,6 +31,7 @@ class Task:
     budget_s: float = math.inf
     steps: int = 0  # of a verifying trial, whose seed is its repeat
     changes: str = ""  # names that trial's curve
+    patched: Mapping[str, bytes] = field(default_factory=dict)  # files that must bring the point about by themselves
 
     @property
     def name(self) -> str:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from scalesweep.analysis.diagnosis.flags import SEARCH, VERIFY, has
+from scalesweep.analysis.record import profiles
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.tuning import AS_IT_IS
 from scalesweep.analysis.report import digits
@@ -18,6 +19,7 @@ from scalesweep.analysis.stats import intervals, runs
 from scalesweep.sweeps.config import freedom, target
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
+from scalesweep.sweeps.patching import patch
 from scalesweep.sweeps.planners.ladder import WORTH, Candidate, Ladder, Stage, whole_rate
 from scalesweep.sweeps.planners.schedule import Row, Task
 from scalesweep.sweeps.planners.verification import Verifier
@@ -41,6 +43,7 @@ class Tune:
         self, sweep: Sweep, device: str, folder: Folder, done: Mapping[str, Row], seconds_left: Callable[[], float]
     ) -> None:
         self.recipe: Recipe | None = None  # once the plan has ended, if the script ran
+        self.patch: bytes | None = None
         self._sweep, self._device, self._folder, self._seconds_left = sweep, device, folder, seconds_left
         self._base, self._rows = sweep.points[0], dict(done)
         self._left, self._length = 0, runs.Length(sweep.epochs, sweep.steps)
@@ -99,6 +102,8 @@ class Tune:
         if len(self._ladder.stages) > 1:
             recipe.dataset = self._verifier.dataset
             yield from self._prove(recipe)
+        if recipe.settings and script.command:
+            recipe.patch = yield from self._patch(recipe, first)
         rejected = self._ladder.rejected.values()
         _time(recipe, first, self._length)
         recipe.rejected[:0] = [{"settings": each.settings, "reason": each.reason} for each in rejected]
@@ -117,10 +122,11 @@ class Tune:
         return self._seconds_left() - _PAIRS * (self._cost(self._ladder.stages[0]) + self._cost(best)) - _END_SECONDS
 
     def _look_seconds(self) -> float:
-        """What a look may take, if its verification and the final pairs are still to fit."""
+        """What a look may take, if its verification, the final pairs and the patch's trial are still to fit."""
         plain, best = self._ladder.stages[0], self._ladder.stages[-1]
         recorded = sum(row["point"] == self._base.id and has(row, VERIFY) for row in self._rows.values())
-        return self._spare_seconds(best) - self._cost(best) - max(0, 2 - recorded) * self._cost(plain)
+        more = 1 + (best is not plain)  # a first lever matters more than its patch
+        return self._spare_seconds(best) - more * self._cost(best) - max(0, 2 - recorded) * self._cost(plain)
 
     def _explore(self, recipe: Recipe) -> Generator[Task, Row, None]:
         ladder = self._ladder
@@ -194,6 +200,31 @@ class Tune:
         recipe.point, recipe.settings, recipe.pairs = best.point.id, settings, count
         recipe.gain, recipe.gain_low, recipe.gain_high = gain, low, high
         _describe(recipe, self._ladder.stages, pairs, self._verifier.steps)
+
+    def _patch(self, recipe: Recipe, first: Row) -> Generator[Task, Row, dict[str, Any]]:
+        """It is offered only if the patched script runs with the whole recipe. Returns what the recipe says of it."""
+        best, refusal = self._ladder.stages[-1], "The training was not seen to be a Python script in this folder."
+        has_trace = self._folder.has(profiles.trace_name(first["trial"]))
+        sites = profiles.read_trace(self._folder, first["trial"]).get("sites", {}) if has_trace else {}
+        for plainly in (True, False):
+            if not (made := patch.of(recipe, self._sweep.target, sites, plainly)):
+                break
+            if not (diff := made.diff()):
+                return {"refusal": "It would show a secret that stands beside the lines that it changes."}
+            tag = "patch" if made.plain else "patch-line"
+            task = self._timed(best.point, 0, tag, "the patched script", role=SEARCH, patched=made.files)
+            if task.name not in self._rows and self._seconds_left() < self._cost(best) + _END_SECONDS / 2:
+                return {"refusal": "There was no time to try it. The same command goes on from here."}
+            row = yield from self._run(task)
+            lacking = {axis: value for axis, value in recipe.settings.items() if row[axis] != value}
+            if row["samples_per_s"] and not lacking:
+                self.patch = diff
+                return {"files": list(made.files), "plain": list(made.plain)}
+            refusal = f"The patched script failed: {row['error']}" if row["error"] else ""
+            refusal = refusal or f"The patched script ran without {label(lacking)}."
+            if not made.plain:
+                break
+        return {"refusal": refusal}
 
     def _pairs_wanted(self, pairs: list[tuple[Row, Row]]) -> int:
         """A small gain gets more, if there is time."""

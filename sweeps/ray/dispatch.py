@@ -100,6 +100,10 @@ class Dispatcher:
         measure = task.measure or _measure(job.measure, task.role)
         if task.role == VERIFY and job.command:  # or a vocabulary made from a set would differ in each process
             job = replace(job, variables={"PYTHONHASHSEED": "0", **job.variables})
+        if task.patched:
+            job = self._sweep.job(self._sweep.points[0], self.nodes.device, len(placement.shapes))
+            kept = {axis: value if value == task.point.settings[axis] else None for axis, value in job.settings.items()}
+            job = replace(job, settings=kept, patched=task.patched, guarded=False)
         return replace(
             job,
             swept=self._swept,

@@ -29,11 +29,11 @@ from scalesweep.analysis.record.store import PREDICTIONS, REPORT, STEPS, SUMMARY
 from scalesweep.analysis.record.tuning import LOSSES
 from scalesweep.analysis.stats.influence import swept
 from scalesweep.trainables.vocabulary.axes import label
-from scalesweep.trainables.vocabulary.recipe import RECIPE
+from scalesweep.trainables.vocabulary.recipe import PATCH, RECIPE
 from scalesweep.trainables.vocabulary.secrets import redact
 
 _STATUS = {"ok": "FINISHED", VERIFIED: "FINISHED", "skipped": "KILLED", "pruned": "KILLED"}  # and every other is FAILED
-_FILES = (TRIALS, SUMMARY, STEPS, REPORT, RECIPE, LOSSES, FINDINGS, LINES, PREDICTIONS)
+_FILES = (TRIALS, SUMMARY, STEPS, REPORT, RECIPE, PATCH, LOSSES, FINDINGS, LINES, PREDICTIONS)
 _CURVE_POINTS = 100
 _RETRY_SECONDS = 10
 

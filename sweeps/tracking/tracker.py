@@ -15,6 +15,7 @@ from urllib.parse import quote, unquote
 
 import psutil
 
+from scalesweep.sweeps.tracking.ignoring import ignore
 from scalesweep.trainables.vocabulary.errors import InputError
 from scalesweep.trainables.vocabulary.secrets import redact
 
@@ -51,6 +52,9 @@ class Tracker:
         self._requests: queue.Queue[dict[str, Any] | None] = queue.Queue()
         self._followed = threading.Event()
         self._is_ready = uri.startswith("http") or Path(unquote(uri.removeprefix("sqlite:///"))).is_file()
+        if uri.startswith("sqlite:///") and not self._is_ready:
+            ignore(database := Path(unquote(uri.removeprefix("sqlite:///"))).absolute())
+            ignore(database.with_name("mlruns"))
         ours, theirs = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "scalesweep.sweeps.tracking.mirror", str(theirs)],

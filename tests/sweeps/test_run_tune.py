@@ -1,6 +1,10 @@
 """`tune` and `apply`, through Ray, MLflow and Parquet."""
 
 import json
+import os
+import shutil
+import subprocess
+import sys
 
 import mlflow
 import pandas as pd
@@ -8,6 +12,10 @@ import pytest
 import torch
 
 from scalesweep.analysis import load
+from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.store import Store
+from scalesweep.analysis.record.tuning import load_recipe
+from scalesweep.analysis.report.recipe import where_the_time_goes
 from scalesweep.sweeps import tune
 from support import BRIEF, empty_store, scalesweep, write_script
 
@@ -45,7 +53,7 @@ SWEEP = {
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tune")
-    write_script(folder, CODE), empty_store(folder)
+    write_script(folder, CODE), empty_store(folder), subprocess.run(["git", "init", "-q", folder], check=True)
     (folder / "train.yaml").write_text(json.dumps(SWEEP))
     done = scalesweep(
         "tune", "train.yaml", "--device", "cpu", "--budget", "9m", "--epochs", "100", "--price", "2", cwd=folder
@@ -80,15 +88,36 @@ def test_it_all_ends_in_parquet_mlflow_and_the_report(tuned):
     assert losses.groupby(["settings", "seed"]).ngroups == 3 and set(losses["trial"]) < set(trials["trial"])
     assert load(results).iloc[0]["point"] == recipe["point"]
     page = (results / "report.html").read_text()
-    assert all(text in page for text in ("Loss over the first steps", "random augmentation"))
+    assert all(text in page for text in ("Before and after", "Loss over the first steps", "random augmentation"))
     client = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
     runs = [client.get_run(each) for each in trials["mlflow_run_id"]]
     parent = client.get_run(runs[0].data.tags["mlflow.parentRunId"])
     assert [run.info.run_name for run in runs] == list(trials["purpose"]) and parent.data.metrics["gain"] == recipe[
         "gain"
     ]
-    assert {"recipe.json", "losses.parquet"} < {file.path for file in client.list_artifacts(parent.info.run_id)}
+    assert {"recipe.json", "recipe.patch", "losses.parquet"} < {
+        file.path for file in client.list_artifacts(parent.info.run_id)
+    }
     assert scalesweep("report", results, cwd=folder).stdout.split("MLflow")[0] == tuned[1].stdout.split("MLflow")[0]
+
+
+def test_the_chart_of_the_run_adds_up_to_the_answer(tuned):
+    store = Store.open(Folder(tuned[0] / "results/train"))
+    seconds = where_the_time_goes(load_recipe(store.folder), load(store.folder.path), store.manifest)
+    assert list(seconds.sum(axis=1)) == pytest.approx([tuned[2]["run_s_before"], tuned[2]["run_s"]])
+    assert seconds.iloc[0]["input"] == pytest.approx(100 * 100 * 0.04, rel=0.03)
+
+
+def test_the_patch_applies_and_the_patched_script_trains_with_the_recipe(tuned, tmp_path):
+    folder, done, recipe = tuned
+    status = subprocess.check_output(["git", "status", "--porcelain"], cwd=folder, text=True)
+    assert "train.py" in status and "results" not in status and "git apply" in done.stdout
+    shutil.copy(folder / "train.py", tmp_path), shutil.copy(folder / "parts.py", tmp_path)
+    subprocess.run(["git", "apply", folder / "results/train/recipe.patch"], cwd=tmp_path, check=True)
+    options = {"cwd": tmp_path, "env": os.environ | {"EPOCHS": "1"}, "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, "train.py"], **options)
+    assert json.loads(done.stdout.split("said")[1])["workers"] == recipe["settings"]["workers"]
+    assert "(100%)" in done.stderr and "other code" not in done.stderr
 
 
 def test_a_second_run_in_python_reuses_every_figure(tuned, monkeypatch):

@@ -99,6 +99,19 @@ def test_what_existed_is_unchanged_and_no_trial_resumes_from_another(script, tmp
         assert contents(tmp_path) == before
 
 
+def test_a_patched_script_finds_its_surroundings_and_changes_nothing(script, tmp_path, either):
+    before = contents(tmp_path)
+    code = """from parts import *
+say(old=Path("old/run.txt").read_text(), beside=Path("../beside.txt").read_text(), new=Path("new.json").read_text())
+for name in ("log.txt", "old/run.txt", "../beside.txt"):
+    Path(name).write_text("junk")
+train()"""
+    job = either.get("job", {}) | {"patched": {"train.py": code.encode(), "new.json": b"{}"}}
+    outcome = script("sys.exit('unpatched')", **either | {"job": job})
+    assert outcome.status == "ok" and said(outcome) == [{"old": "mine", "beside": "mine", "new": "{}"}]
+    assert contents(tmp_path) == before and "unpatched" in (tmp_path / "train.py").read_text()
+
+
 @pytest.mark.cold
 def test_an_install_without_bytecode_is_compiled_once_and_elsewhere(script, tmp_path, tmp_path_factory, monkeypatch):
     cache = tmp_path_factory.mktemp("cache")

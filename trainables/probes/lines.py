@@ -4,9 +4,11 @@ import contextlib
 import linecache
 import os
 import platform
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,6 +55,8 @@ def profile(run: Run, report: Report, collector: Collector) -> Generator[None, N
     yield from gradients.look()  # in which the profiler's last event ends, too, before another profiler begins
     loader, current = choices.of_loader(run), run.iterations.current
     sites = {"rows": loader, "loader": loader, "iterator": current and current.site} | run.origins
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    sites["script"] = Site(str(Path(script).absolute()), 0) if script and origins.owner(script) is None else None
     sites["padding"] = (figures["padding_share"] and padding.site(run.iterations.loader())) or loader
     sites["uneven"] = balance.site(run.iterations.loader(), loader) if figures.get("uneven_share") else None
     rows = [*sample.rows(anatomy, loader), *_kernel_rows(anatomy)]

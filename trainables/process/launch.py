@@ -12,14 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from scalesweep.trainables.live import reporting
-from scalesweep.trainables.process import command, rank, variables
+from scalesweep.trainables.process import command, mirror, rank, variables
 from scalesweep.trainables.process.foreground import PR_SET_PDEATHSIG, prctl
 from scalesweep.trainables.process.output import Output
 from scalesweep.trainables.process.shield import Shield
 from scalesweep.trainables.vocabulary.job import TERMINAL, RankSetup
 
 
-def launch(first: RankSetup, shield: Shield | None) -> tuple[dict[int, int], dict[int, Output]]:
+def launch(first: RankSetup, shield: Shield | None, scratch: Path) -> tuple[dict[int, int], dict[int, Output]]:
     """Returns the rank of each process id, and the output of each rank."""
     job, node_share = first.job, first.node_share
     local_ranks = job.local_ranks(node_share.nodes)
@@ -35,7 +35,9 @@ def launch(first: RankSetup, shield: Shield | None) -> tuple[dict[int, int], dic
                 shield.enter()
             _settle(setup.mailbox, outputs[setup.rank])
             variables.set_for_rank(setup, local_rank)
-            os.chdir(job.folder)
+            if job.patched:
+                setup = replace(setup, job=mirror.patched(job, scratch))
+            os.chdir(setup.job.folder)
             if job.command:
                 command.execute(setup)
             if job.variables:  # torch has read many of them already

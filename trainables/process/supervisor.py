@@ -32,6 +32,8 @@ class Supervisor:
     def __init__(self, job: Job, node_share: NodeShare) -> None:
         self._job, self._node_share, self._began = job, node_share, time.time()
         self._mailbox = Path(tempfile.mkdtemp(prefix="scalesweep-"))
+        # Apart from the mailbox, since what is written by way of that is not put back.
+        self._scratch = tempfile.TemporaryDirectory(prefix="scalesweep-", ignore_cleanup_errors=True)
         self._cards, self._cores = CardWatch(node_share.cards), CoreWatch()
         self._free_memory, self._oom_kills = limits.memory()[0], host.oom_kills()
         self._deadline = time.monotonic() + min(job.measure.timeout_seconds, job.budget_s)
@@ -45,7 +47,7 @@ class Supervisor:
         setup = RankSetup(
             job, node_share, 0, str(self._mailbox), self._shield.backups if self._shield else None, _SAMPLER, oldest
         )
-        self._ranks, self._outputs = launch(setup, self._shield)
+        self._ranks, self._outputs = launch(setup, self._shield, Path(self._scratch.name))
         self._first_rank = min(self._ranks.values())
 
     def poll(self) -> str | None:
@@ -158,6 +160,7 @@ class Supervisor:
             if self._shield.backups:
                 flags.append("no_overlay")
         shutil.rmtree(self._mailbox, ignore_errors=True)
+        self._scratch.cleanup()
         if len(set(self._node_share.cards)) < len(self._node_share.cards):
             flags.append("shared_card")
         inputs = traces.inputs(self._shield is None, caches(self._job))

@@ -60,6 +60,7 @@ class Job:
     sweep_id: str = "alone"  # the trials of one sweep share their downloads
     seed: int = 0  # of a verifying trial
     steps: int = 0  # that it takes
+    patched: Mapping[str, bytes] = field(default_factory=dict)  # files that stand in for the folder's own, by path
     trains_on: str | None = None  # when applied: the class of the dataset that was verified
 
     def asked(self, axis: str) -> Any:

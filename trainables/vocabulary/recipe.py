@@ -6,7 +6,7 @@ from typing import Any
 
 from scalesweep.trainables.vocabulary.errors import InputError
 
-RECIPE = "recipe.json"
+RECIPE, PATCH = "recipe.json", "recipe.patch"
 FORMAT_VERSION = 1  # of all stored results
 
 
@@ -36,6 +36,7 @@ class Recipe:
     startup_added_s: float | None = None
     first_startup_added_s: float | None = None
     payback_steps: int | None = None
+    patch: dict[str, Any] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
     edits: list[dict[str, Any]] = field(default_factory=list)  # only recipes of version 0.1 have any
     dataset: str | None = None

@@ -1,0 +1,1 @@
+"""`recipe.patch`: a recipe as a change to the user's script."""
