@@ -107,6 +107,7 @@ TRIAL: Columns = {
     "window_steps": (int, "steps measured"),
     "window_margin": (float, "relative half-width of the 95% interval within the trial"),
     "warmup_steps": (int, "steps before the window"),
+    "operators": (str, "a step's, in JSON: for each group its arithmetic, count, floating-point operations and bytes"),
     "buckets": (str, "DDP's, in JSON: the MiB of each, and the ms by which it is ready before the backward pass ends"),
     "cause": (str, "the kind and place of the trial's largest finding"),
     "inert_axes": (str, "those that have nothing to act on in this training, and that `tune` therefore leaves out"),

@@ -26,20 +26,20 @@ _GPUS_PER_NODE, _MOST_GPUS = 8, 2**20
 _CORRECTED_DOUBT = 1.3
 
 
-def _number(point: Any, name: str, otherwise: float = 0) -> float:
+def number(point: Any, name: str, otherwise: float = 0) -> float:
     return otherwise if pd.isna(value := point.get(name)) else float(value)
 
 
 def _step_of(point: Any) -> Step:
-    seconds, input_s = point["step_ms"] / 1000, _number(point, "input_ms") / 1000
-    ready, passes, workers = seconds - input_s, _number(point, "accumulate", 1), _number(point, "workers")
-    loading_s = _number(point, "load_ms") / 1000
+    seconds, input_s = point["step_ms"] / 1000, number(point, "input_ms") / 1000
+    ready, passes, workers = seconds - input_s, number(point, "accumulate", 1), number(point, "workers")
+    loading_s = number(point, "load_ms") / 1000
     if isinstance(point.get("buckets"), str):
         buckets = tuple((mib * MIB, ms / 1000) for mib, ms in json.loads(point["buckets"]))
     else:
         buckets = usual_buckets(point["gradient_mib"] * MIB, ready / passes)
-    core_s = _number(point, "busy_cores") * seconds or _number(point, "load_cpu_ms") / 1000
-    step = Step(ready, buckets, core_seconds=core_s, norm_exchanges=int(2 * passes * _number(point, "synced_norms")))
+    core_s = number(point, "busy_cores") * seconds or number(point, "load_cpu_ms") / 1000
+    step = Step(ready, buckets, core_seconds=core_s, norm_exchanges=int(2 * passes * number(point, "synced_norms")))
     if workers and input_s > 0.1 * seconds:
         return replace(step, loader=seconds)
     return replace(step, serial_input=input_s, loader=min(seconds, loading_s / workers) if workers else 0)
@@ -70,7 +70,7 @@ class Model:
         if len(shares) > 1:
             fixed = 1 - near * (readies[1] - readies[0]) / (shares[1] - shares[0]) / step.ready
         else:  # Python's work hides behind the kernels until they are shorter
-            fixed = 4 * _number(self.base, "host_ms") / 1000 / step.ready
+            fixed = 4 * number(self.base, "host_ms") / 1000 / step.ready
         likely = ratio + (1 - ratio) * float(np.clip(fixed, 0, 1))
         return [_scaled(step, ratio, compute) for compute in (likely, ratio, 1)]
 
@@ -78,6 +78,10 @@ class Model:
         steps = self.steps_at(1 / gpus if strong else 1)
         found = [estimate(step, self.links, gpus, nodes, self.cores_per_node) for step in steps]
         return found[0]._replace(low=min(each.low for each in found), high=max(each.high for each in found))
+
+    def with_ready(self, seconds: float) -> "Model":
+        """With a step that takes so long on batches that are at hand."""
+        return replace(self, batches={1.0: _scaled(self.batches[1], 1, seconds / self.batches[1].ready)})
 
     def corrected(self, measured: pd.DataFrame, strong: bool) -> "Model":
         """With the speed of each link that explains the measured points best."""
@@ -109,19 +113,24 @@ class Model:
         return changed(best, doubt=doubt)
 
 
-def _model(
-    base: Any, others: pd.DataFrame, links: Any, gpus_per_node: int | None, cores_per_node: float | None
+def model_of(
+    base: Any,
+    others: pd.DataFrame,
+    links: Any = None,
+    gpus_per_node: int | None = None,
+    cores_per_node: float | None = None,
+    card: str | None = None,
 ) -> Model:
     """`others` are points of the same settings."""
-    known = resolve(links, str(base.get("card", "")))
+    known = resolve(links, card or str(base.get("card", "")))
     batches = {1.0: _step_of(base)}
     if "global_batch" in others:
         for _, point in others[others["gpus"] == 1].dropna(subset="gradient_mib").iterrows():
             batches.setdefault(point["global_batch"] / base["global_batch"], _step_of(point))
     spanning = others[others["nodes"] > 1]
     seen = (spanning["gpus"] / spanning["nodes"]).max() if len(spanning) else None
-    per_node = gpus_per_node or seen or known.gpus_per_node or max(_GPUS_PER_NODE, others["gpus"].max())
-    cores = cores_per_node or known.cores_per_node or _number(base, "cores", math.inf)
+    per_node = gpus_per_node or seen or known.gpus_per_node or max([_GPUS_PER_NODE, *others["gpus"]])
+    cores = cores_per_node or known.cores_per_node or number(base, "cores", math.inf)
     return Model(base, batches, known, int(per_node), cores)
 
 
@@ -132,7 +141,7 @@ def _series(model: Model, measured: pd.DataFrame, counts: Sequence[int], strong:
     for count in counts:
         below = measured[measured["gpus"] <= count].iloc[-1]
         rate = below["samples_per_s"]
-        low, high = (_number(below, f"samples_per_s_{end}", math.nan) / rate for end in ("low", "high"))
+        low, high = (number(below, f"samples_per_s_{end}", math.nan) / rate for end in ("low", "high"))
         if below["gpus"] == count:
             rows.append((count, rate, rate * low, rate * high, False, int(below["nodes"]), below.get("bottleneck")))
             continue
@@ -150,7 +159,7 @@ def _series(model: Model, measured: pd.DataFrame, counts: Sequence[int], strong:
     return model, pd.DataFrame(rows, columns=COLUMNS)
 
 
-def _counts(gpus: Iterable[int]) -> list[int]:
+def counts_of(gpus: Iterable[int]) -> list[int]:
     counts = list(gpus)
     if any(not 1 <= count <= _MOST_GPUS or count != int(count) for count in counts):
         raise InputError(f"gpus must be whole numbers from 1 to {_MOST_GPUS:,}, not {counts}.")
@@ -177,13 +186,13 @@ def predict(
         `gpus`, `samples_per_s`, `samples_per_s_low`, `samples_per_s_high`, and `predicted`, which is False only for
         a count that the series measured. A modelled step also gives `nodes` and `limit`.
     """
-    series, counts = trend.one_series(frame), _counts(gpus)
+    series, counts = trend.one_series(frame), counts_of(gpus)
     series["nodes"] = series["nodes"].astype(float).fillna(1) if "nodes" in series else 1
     base = series.iloc[0]
     if base["gpus"] > 1 or pd.isna(base.get("gradient_mib")) or series.get("step_ms", pd.Series([None])).isna().any():
         return trend.extend(series, counts, gpus_per_node)
     strong = "global_batch" in series and len(series) > 1 and series["global_batch"].nunique() == 1
-    return _series(_model(base, series, links, gpus_per_node, cores_per_node), series, counts, strong)[1]
+    return _series(model_of(base, series, links, gpus_per_node, cores_per_node), series, counts, strong)[1]
 
 
 def forecast(
@@ -196,7 +205,7 @@ def forecast(
     length: runs.Length | None = None,
 ) -> tuple[Model, pd.DataFrame]:
     """Weak and strong scaling of a sweep's fastest one-GPU point. Each count's run trains on as many samples."""
-    points, counts = sound(summary), sorted({1, *_counts(gpus)})
+    points, counts = sound(summary), sorted({1, *counts_of(gpus)})
     singles = points[points["gpus"] == 1].dropna(subset="gradient_mib")
     if singles.empty:
         raise InputError("A prediction starts from a step on one GPU, and the sweep has none. Add 1 to grid.gpus.")
@@ -205,7 +214,7 @@ def forecast(
         if pd.notna(base[name]) and name != "sync_batchnorm":
             kin = kin[(kin[name] == base[name]).fillna(False)]
     kin = kin.astype({"gpus": int, "nodes": int}).sort_values(["gpus", "nodes"], kind="stable")
-    model, frames = _model(base, kin, links, gpus_per_node, cores_per_node), []
+    model, frames = model_of(base, kin, links, gpus_per_node, cores_per_node), []
     for kind, held in {"weak": "batch_per_gpu", "strong": "global_batch"}.items():
         measured = kin[kin[held] == base[held]].drop_duplicates("gpus")
         fitting = [count for count in counts if kind == "weak" or base["batch_per_gpu"] % count == 0]

@@ -115,7 +115,7 @@ def summarize(
     points["flags"] = _flags(trials, points)
     environment = [name for name in ENVIRONMENT if name not in points]
     points = points.join(best.groupby("key")[environment].first()).join(
-        measured[[*PROBES, "cause", "buckets", "inert_axes", "length_source"]].first()
+        measured[[*PROBES, "cause", "buckets", "operators", "inert_axes", "length_source"]].first()
     )
     points = points.join(series.own_gains(points))
     superlinear = points["efficiency"] > series.MOST_EFFICIENT

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import math
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -90,9 +92,23 @@ def compare(
     raise typer.Exit(1 if has_failed else _CANNOT_TELL if len(unknown) else 0)
 
 
+def _priced(text: str) -> tuple[str, float | None]:
+    name, equals, price = text.partition("=")
+    with contextlib.suppress(ValueError):
+        if not equals or 0 < float(price.strip(" $")) < math.inf:
+            return name, float(price.strip(" $")) if equals else None
+    raise InputError(f"--card {text}: a price is a number above zero, for one GPU and hour, as in {name}=1.10.")
+
+
 def predict(
     folder: Results,
-    gpus: Annotated[str, typer.Option(metavar="2,4,8", help="The counts to predict.")] = "2,4,8",
+    gpus: Annotated[
+        str | None, typer.Option(metavar="2,4,8", help="The counts to predict. Default: those, or 1 with --card.")
+    ] = None,
+    card: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[=PRICE]", help="Another card, and its price an hour. Repeatable.")
+    ] = None,
+    cards: Annotated[Path | None, typer.Option(metavar="FILE", help="Cards to add to the shipped table.")] = None,
     gpus_per_node: Annotated[int | None, typer.Option(metavar="N", min=1, help="Default: the links', or 8.")] = None,
     cores_per_node: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Default: the links', or the sweep's own.")
@@ -107,17 +123,30 @@ def predict(
     steps: Steps = None,
     price: Price = None,
 ) -> None:
-    """Say how a sweep's fastest one-GPU point will scale, before the GPUs are rented."""
+    """Say how a sweep's fastest one-GPU point will run on more GPUs or on other cards, before they are rented."""
+    gpus = ("1" if card else "2,4,8") if gpus is None else gpus
+    prices = dict(map(_priced, card or ()))
     counts = values.of_axis(AXES["gpus"], gpus.strip("[] ").split(","), "--gpus")
     given = of_the_run(epochs, steps, price)
 
     from scalesweep.analysis import load
     from scalesweep.analysis.record.folder import Folder
     from scalesweep.analysis.record.store import Store
+    from scalesweep.analysis.report import cards as card_report
     from scalesweep.analysis.report import forecast
-    from scalesweep.analysis.scale import prediction
+    from scalesweep.analysis.scale import other_cards, prediction
+    from scalesweep.analysis.scale.cards import table
 
     run = dataclasses.replace(Store.open(Folder(folder)).manifest, **given)
+    if prices:
+        nodes = {"links": links, "gpus_per_node": gpus_per_node, "cores_per_node": cores_per_node}
+        point, rows = other_cards.forecast(
+            load(folder), prices, table(cards), sorted({1, *counts}), run.price_per_gpu_hour, run.length, **nodes
+        )
+        terminal.sentences(card_report.sentences(point, rows))
+        terminal.say()
+        terminal.frame(card_report.table(rows))
+        return
     model, rows = prediction.forecast(
         load(folder), counts, run.price_per_gpu_hour, gpus_per_node, links, cores_per_node, run.length
     )

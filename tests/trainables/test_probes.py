@@ -1,6 +1,11 @@
 """A planted cause gets its verdict, and its ceiling is what the cured workload really does."""
 
+import json
+
 import pytest
+import torch
+
+from scalesweep.trainables.probes.operators import Operators
 
 LONGER = {"min_seconds": 1, "max_seconds": 2}
 
@@ -74,7 +79,19 @@ def test_growing_memory_is_flagged(trial):
 
 def test_work_is_counted(trial):
     # A 4-to-1 linear layer on 4 rows: 32 operations forward, and 32 for the weights' gradient.
-    assert trial("sleepy", probe=True).figures["step_tflop"] == pytest.approx(64e-12)
+    figures = trial("sleepy", probe=True).figures
+    assert figures["step_tflop"] == pytest.approx(64e-12)
+    assert sum(flop for _, _, flop, _ in json.loads(figures["operators"])) == 64
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_operators_have_their_arithmetic_and_only_the_bytes_that_they_move(device):
+    table, rows = torch.ones(1000, 8, device=device), torch.tensor([1, 2], device=device)
+    square = torch.ones(64, 64, dtype=torch.bfloat16, device=device)
+    with Operators(table.device) as counted:
+        square.t() @ square, table[rows], table.add_(table[0].expand(1000, 8)), torch.empty(99, device=device)
+    expected = [["bf16", 1, 2 * 64**3, 3 * 2 * 64**2], ["fp32", 1, 0, 2 * 64], ["fp32", 1, 0, 2 * 32_000 + 32]]
+    assert json.loads(counted.text()) == expected
 
 
 def test_memory_that_grew_only_in_a_long_warm_up_is_flagged(script):

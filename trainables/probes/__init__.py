@@ -70,7 +70,7 @@ def _findings(run: Run, report: Report, collector: Collector | None) -> Iterator
         yield {"matmul_tflop_per_s": costs.matmul_rate(run, figures["precision"])}
     yield {}
     if not figures["cuda_graphs"]:
-        yield {"step_tflop": (yield from costs.work_tflop())}
+        yield (yield from costs.work(run))
 
 
 def _without_exchange(

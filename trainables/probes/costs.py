@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from scalesweep.trainables.arithmetic.tf32 import Tf32
 from scalesweep.trainables.levers.precision import AUTOCAST
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import length_of
@@ -65,21 +66,23 @@ def _queued_s() -> float:
 def matmul_rate(run: Run, precision: str) -> float:
     """TFLOP/s in the fastest arithmetic that the point allows."""
     clock, size, count = run.clock, 4096, 10
-    torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
     left, right = torch.randn(2, size, size, device=clock.device, dtype=AUTOCAST.get(precision, torch.float32))
-    left @ right
-    begin = clock.mark()
-    for _ in range(count):
+    with Tf32(precision != "fp32"):
         left @ right
+        begin = clock.mark()
+        for _ in range(count):
+            left @ right
     clock.wait(end := clock.mark())
     return 2 * size**3 * count / clock.between(begin, end) / 1e12
 
 
-def work_tflop() -> Generator[None, None, float | None]:
+def work(run: Run) -> Generator[None, None, dict[str, Any]]:
     """It comes last, since the counter does not suit every model, and then ends the training."""
     from torch.utils.flop_counter import FlopCounterMode
 
+    from scalesweep.trainables.probes.operators import Operators
+
     eager = getattr(torch.compiler, "set_stance", contextlib.nullcontext)
-    with eager("force_eager"), FlopCounterMode(display=False) as counter:
+    with eager("force_eager"), FlopCounterMode(display=False) as counter, Operators(run.clock.device) as operators:
         yield
-    return counter.get_total_flops() / 1e12 or None
+    return {"step_tflop": counter.get_total_flops() / 1e12 or None, "operators": operators.text()}

@@ -1,0 +1,58 @@
+"""A forecast for other cards, in words and a table. A predicted figure has a tilde and two digits."""
+
+from typing import Any
+
+import pandas as pd
+
+from scalesweep.analysis.report import digits
+
+_LIMITS = {"memory": "memory bandwidth"}
+
+
+def _named(row: Any) -> str:
+    return f"{row['gpus']:.0f} x {row['card']}" if row["gpus"] > 1 else str(row["card"])
+
+
+def _best(rows: pd.DataFrame, merit: pd.Series) -> str:
+    """`merit` is in proportion to the rate, and so has its interval."""
+    low, high = (merit * rows[f"samples_per_s_{end}"] / rows["samples_per_s"] for end in ("low", "high"))
+    first = merit.idxmax()
+    close = [_named(row) for at, row in rows.iterrows() if at != first and high[at] >= low[first]]
+    return _named(rows.loc[first]) + (f", but the intervals also allow {' or '.join(close)}." if close else ".")
+
+
+def sentences(point: Any, rows: pd.DataFrame) -> dict[str, str]:
+    rows = rows.dropna(subset="samples_per_s")
+    found = {"Fastest": _best(rows, rows["samples_per_s"])}
+    if len(priced := rows.dropna(subset="price")) > 1:
+        found["Cheapest"] = _best(priced, 1 / priced["cost_per_million"])
+    settings = f"a batch of {point['batch_per_gpu']} on each GPU"
+    return found | {"Assumed": f"The step that was measured on {point['card']}, with {settings}, on a host as fast."}
+
+
+def table(rows: pd.DataFrame) -> pd.DataFrame:
+    def cells(row: Any) -> dict[str, str]:
+        if pd.isna(row.samples_per_s):
+            return {"card": row.card, "fits": row.fits, "limit": row.limit}
+        about = "~" * row.predicted
+
+        def figure(value: float) -> str:
+            return about + digits.number(value, 2 if about else 3) if value > 0 else ""
+
+        ends = [digits.number(end, 2) for end in (row.samples_per_s_low, row.samples_per_s_high)]
+        return {
+            "card": row.card,
+            "GPUs": f"{row.gpus:.0f}",
+            "fits": row.fits,
+            "figure": "predicted" if about else "measured",
+            "samples/s": figure(row.samples_per_s),
+            "interval": " to ".join(ends) if row.samples_per_s_low < row.samples_per_s_high else "",
+            "limit": _LIMITS.get(row.limit, row.limit),
+            "s/epoch": figure(row.epoch_s),
+            "cost/epoch": figure(row.cost_per_epoch),
+            "run": about + digits.duration(row.run_s) if row.run_s > 0 else "",
+            "its cost": about + digits.money(row.run_cost) if row.run_cost > 0 else "",
+        }
+
+    found = pd.DataFrame(map(cells, rows.itertuples())).fillna("")
+    return found.loc[:, (found != "").any()]

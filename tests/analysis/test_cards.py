@@ -1,0 +1,116 @@
+"""`predict --card`, on made-up steps whose time on the other card can be worked out by hand."""
+
+import json
+
+import pytest
+
+from scalesweep.analysis.report import cards as report
+from scalesweep.analysis.scale import cards
+from scalesweep.analysis.scale.other_cards import forecast
+from scalesweep.analysis.stats.runs import Length
+from scalesweep.trainables.vocabulary.errors import InputError
+from support import made_up, scalesweep
+
+OWN = {"memory_gib": 80, "gb_per_s": 1000, "fp32": 10, "tf32": 50, "bf16": 100}
+CARDS = {
+    name: cards.Card(**OWN | changes)
+    for name, changes in {
+        "Card": {},
+        "fast": {"bf16": 200},
+        "wide": {"gb_per_s": 2000},
+        "slow": {"bf16": 10},
+        "old": {"tf32": None, "bf16": None},
+        "small": {"memory_gib": 4},
+    }.items()
+}
+PRODUCTS, COPIES, TINY = [["bf16", 10, 1e12, 1e6]], [["fp32", 10, 0, 1e10]], [["fp32", 1000, 0, 1e3]]
+
+
+def step(operators, kernels=100, host=0, waits=0, **more):
+    """Of 32 samples."""
+    probes = dict.fromkeys(["replay_host_ms", "replay_device_ms", "replay_alone_ms"], kernels + host)
+    probes |= {
+        "kernel_ms": kernels,
+        "wait_ms": waits,
+        "gradient_mib": 1,
+        "operators": operators and json.dumps(operators),
+    }
+    return made_up.trials([32_000 / (kernels + host + waits)], **probes | more)
+
+
+def rows(*points, card, gpus=(1,), **options):
+    found = forecast(made_up.summary(*points), {card: 3.6}, CARDS, gpus, **options)[1]
+    return found[found["card"] == card]
+
+
+@pytest.mark.parametrize(
+    ("point", "card", "step_ms", "limit"),
+    [
+        (step(PRODUCTS), "fast", 50, "compute"),
+        (step(PRODUCTS), "wide", 100, "compute"),
+        (step(COPIES), "fast", 100, "memory"),
+        (step(COPIES), "wide", 50, "memory"),
+        (step(TINY), "wide", 100, "small kernels"),
+        (step([["tf32", 1, 1e12, 1]]), "old", 500, "compute"),
+        (step(PRODUCTS, kernels=20, host=80), "fast", 100, "host"),
+        (step(PRODUCTS, kernels=20, host=80), "slow", 200, "compute"),
+        (step(PRODUCTS, waits=100, workers=0), "fast", 150, "input"),
+        (step(PRODUCTS, waits=100, workers=4), "fast", 200, "input"),
+    ],
+)
+def test_only_the_limit_that_the_step_meets_matters(point, card, step_ms, limit):
+    (row,) = rows(point, card=card).itertuples()
+    assert (32_000 / row.samples_per_s, row.limit) == (pytest.approx(step_ms), limit)
+    assert row.predicted and row.samples_per_s_low <= row.samples_per_s <= row.samples_per_s_high
+
+
+def test_the_run_keeps_its_samples_and_each_gpu_is_paid_for():
+    found = rows(step(PRODUCTS, startup_s=10), card="fast", gpus=[1, 2], length=Length(steps=1000), links="nvlink")
+    assert list(found["run_s"]) == pytest.approx([60, 35.5], rel=0.01)
+    assert list(found["run_cost"]) == pytest.approx([0.06, 0.071], rel=0.01)
+
+
+def test_a_card_that_cannot_run_it_gets_no_rate():
+    for card, why in {"old": "it has no bf16", "small": "its 4 GiB cannot hold 4.0"}.items():
+        (row,) = report.table(rows(step(PRODUCTS), card=card)).to_dict("records")
+        assert row == {"card": card, "fits": "no", "limit": why}
+
+
+def test_a_graph_takes_the_operators_of_a_point_like_it():
+    points = step(None, cuda_graphs=True), step(COPIES, host=50, precision="fp32"), step(PRODUCTS, host=100)
+    assert rows(*points, card="fast")["samples_per_s"].item() == pytest.approx(640)
+
+
+@pytest.mark.parametrize(
+    ("point", "error"),
+    [
+        (step(PRODUCTS, device="cpu"), "Run the sweep on a GPU"),
+        (step(None), "Run the sweep on a GPU"),
+        (step(PRODUCTS, card="Unheard"), "No card is called 'Unheard'.*--cards"),
+        (step([["fp64", 1, 1e12, 1]]), "fp64"),
+    ],
+)
+def test_what_cannot_be_predicted_is_refused(point, error):
+    with pytest.raises(InputError, match=error):
+        rows(point, card="fast")
+
+
+def test_cards_are_found_as_people_and_the_driver_write_them():
+    known = cards.table()
+    names = {"a100": "A100", "RTX 4090": "RTX4090", "NVIDIA L4": "L4", "NVIDIA H100 80GB HBM3": "H100", "l40s": "L40S"}
+    assert {name: cards.find(name, known) for name in names} == names
+    with pytest.raises(InputError):
+        cards.find("NVIDIA GeForce RTX 4090 Laptop GPU", known)
+
+
+def test_the_command_takes_prices_and_cards_of_ones_own(tmp_path):
+    made_up.store(step(PRODUCTS, card="NVIDIA H100 80GB HBM3"), folder=tmp_path).write_trials()
+    (tmp_path / "mine.yaml").write_text(f"5080: {json.dumps(OWN)}\r\n", encoding="utf-16")
+    options = ["--card", "l40s=$0.10", "--card", "5080", "--cards", "mine.yaml", "--price", "3", "--epochs", "2"]
+    done = scalesweep("predict", ".", *options, cwd=tmp_path)
+    print(done.stdout, done.stderr)
+    assert done.stdout.startswith("Fastest   H100.\nCheapest  L40S.") and done.stdout.count("predicted  ~") == 2
+    (tmp_path / "mine.yaml").write_text("A40: {memory_gib: 45}")
+    for wrong, error in {"--card=L4=free": "a price is", "--card=A10": "A100", "--cards=mine.yaml": "gb_per_s"}.items():
+        refused = scalesweep("predict", ".", "--card", "L4", wrong, cwd=tmp_path)
+        assert refused.returncode == 2 and error in refused.stderr
