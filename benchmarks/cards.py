@@ -78,7 +78,8 @@ def scored(published):
         for row in each[each["card"] != "H100"].itertuples():
             near = np.clip(row.batch, own["batch"].min(), own["batch"].max())
             rate = near / np.interp(near, own["batch"], own["batch"] / own["samples_per_s"])
-            ratio = kernel_ratio(operators(source, job, row.batch), known["H100"], known[cards.find(row.card, known)])
+            card = known[cards.find(row.card, known)]
+            ratio = kernel_ratio(operators(source, job, row.batch), row.batch / rate, known["H100"], card)
             error = rate / ratio.likely / row.samples_per_s - 1
             rows.append((job, row.card, error, ratio.least <= rate / row.samples_per_s <= ratio.most))
     return pd.DataFrame(rows, columns=["job", "card", "error", "held"])

@@ -25,9 +25,14 @@ class Range(NamedTuple):
     most: float
 
 
-def kernel_ratio(operators: Operators, measured: Card, other: Card) -> Range:
-    """How many times as long the kernels take on the other card."""
-    ratio = sum(other.seconds(operators).values()) / sum(measured.seconds(operators).values())
+def kernel_ratio(operators: Operators, kernels_s: float, measured: Card, other: Card) -> Range:
+    """How many times as long the kernels take on the other card.
+
+    What they took beyond the card's limits is work of its plain cores, such as indexing, and changes with those.
+    """
+    limits_s, others_s = (sum(card.seconds(operators).values()) for card in (measured, other))
+    explained = min(1, limits_s / kernels_s)
+    ratio = explained * others_s / limits_s + (1 - explained) * measured.fp32 / other.fp32
     doubt = math.exp(_DOUBT + _DOUBT_OF_THE_CHANGE * abs(math.log(ratio))) if other != measured else 1
     return Range(ratio, ratio / doubt, ratio * doubt)
 
@@ -89,7 +94,7 @@ def forecast(
             continue
         model = prediction.model_of(point, summary[:0], card=(card.reported or [name])[0], **nodes)
         step, limits = model.batches[1], card.seconds(operators)
-        ratio = kernel_ratio(operators, known[own], card)
+        ratio = kernel_ratio(operators, point["compute_ms"] / 1000, known[own], card)
         ready = _ready_s(point, step.ready, ratio, sum(each[1] for each in operators))
         busiest = {
             "host": ready.likely,

@@ -135,7 +135,7 @@ class Dispatcher:
                 self._again.add(started.task.name)
                 others = outcome.figures["other_cores"]
                 self._progress.note(f"Other processes used {others:.1f} cores during a trial, so it is measured again.")
-                self._waiting.append(started.task)
+                self._waiting.insert(0, started.task)  # which shows at once whether the host stays busy
                 return
         self._record(started.task, outcome, started.placement)
 

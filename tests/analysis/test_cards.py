@@ -23,7 +23,7 @@ CARDS = {
         "small": {"memory_gib": 4},
     }.items()
 }
-PRODUCTS, COPIES, TINY = [["bf16", 10, 1e12, 1e6]], [["fp32", 10, 0, 1e10]], [["fp32", 1000, 0, 1e3]]
+PRODUCTS, COPIES, TINY = [["bf16", 10, 1e13, 1e6]], [["fp32", 10, 0, 8.5e10]], [["fp32", 50_000, 0, 1e3]]  # 100 ms each
 
 
 def step(operators, kernels=100, host=0, waits=0, **more):
@@ -51,7 +51,8 @@ def rows(*points, card, gpus=(1,), **options):
         (step(COPIES), "fast", 100, "memory"),
         (step(COPIES), "wide", 50, "memory"),
         (step(TINY), "wide", 100, "small kernels"),
-        (step([["tf32", 1, 1e12, 1]]), "old", 500, "compute"),
+        (step([["tf32", 1, 5e12, 1]]), "old", 500, "compute"),
+        (step(PRODUCTS, kernels=160), "fast", 110, "compute"),
         (step(PRODUCTS, kernels=20, host=80), "fast", 100, "host"),
         (step(PRODUCTS, kernels=20, host=80), "slow", 200, "compute"),
         (step(PRODUCTS, waits=100, workers=0), "fast", 150, "input"),

@@ -13,7 +13,7 @@ from torch.optim._functional import sparse_adam
 
 from scalesweep.trainables.hooks.patcher import Function, Patches, around
 from scalesweep.trainables.live.run import Run
-from scalesweep.trainables.probes.anatomy import Anatomy, module_names
+from scalesweep.trainables.probes.anatomy import Anatomy, Line, module_names
 from scalesweep.trainables.probes.experiments import Cures
 from scalesweep.trainables.training import graph, origins
 from scalesweep.trainables.training.origins import Site
@@ -107,16 +107,20 @@ class Gradients:
             )
 
     def _find_lopsided(self, anatomy: Anatomy) -> None:
-        """Only torch's own nodes count, whose names end in a digit. A custom `backward` is expected work."""
-        by_line: Counter[Any] = Counter()
-        for (line, _, node), ms in anatomy.backward.items():
-            by_line[line] += ms * node[-1].isdigit()  # type: ignore[assignment]
-        for line, ms in by_line.most_common(1):
-            fraction = ms / (sum(anatomy.backward.values()) or 1)
-            if line and fraction > 0.5 and ms > _LOPSIDED * anatomy.forward[line] > 0:
-                node = max((key for key in anatomy.backward if key[0] == line), key=anatomy.backward.__getitem__)[2]
-                self.fractions["backward"], self.sites["backward"] = {Part.BACKWARD: fraction}, Site(*line)
-                self.details["backward"] = f"Its backward pass takes far longer than the line itself, mostly in {node}."
+        if found := _lopsided(anatomy):
+            line, fraction = found
+            node = max((key for key in anatomy.backward if key[0] == line), key=anatomy.backward.__getitem__)[2]
+            self.fractions["backward"], self.sites["backward"] = {Part.BACKWARD: fraction}, Site(*line)
+            self.details["backward"] = f"Its backward pass takes far longer than the line itself, mostly in {node}."
+
+    def confirm(self) -> Generator[None, None, None]:
+        """In a single step, whatever operator loses its core seems slow."""
+        if self._run.peers.agree(["backward" in self.sites])[0]:
+            yield from (again := Anatomy(self._run)).take()
+            yield  # in which the profiler's last event ends
+            found = _lopsided(again)
+            if "backward" in self.sites and not (found and Site(*found[0]) == self.sites["backward"]):
+                del self.sites["backward"], self.fractions["backward"], self.details["backward"]
 
     def _find_unheld(self, weights: set[torch.Tensor]) -> None:
         sizes = {}
@@ -170,6 +174,18 @@ class Gradients:
         yield
         for weight in self._unheld:
             weight.requires_grad_(True)
+
+
+def _lopsided(anatomy: Anatomy) -> tuple[Line, float] | None:
+    """With its part of the backward pass. Only torch's own nodes count, whose names end in a digit."""
+    by_line: Counter[Any] = Counter()
+    for (line, _, node), ms in anatomy.backward.items():
+        by_line[line] += ms * node[-1].isdigit()  # type: ignore[assignment]
+    for line, ms in by_line.most_common(1):
+        fraction = ms / (sum(anatomy.backward.values()) or 1)
+        if line and fraction > 0.5 and ms > _LOPSIDED * anatomy.forward[line] > 0:
+            return line, fraction
+    return None
 
 
 def _own(module: nn.Module) -> Iterator[torch.Tensor]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from scalesweep.trainables.live.taps import length_of
 from scalesweep.trainables.training import batches, graph, origins
 from scalesweep.trainables.training.origins import Site
 
@@ -40,13 +41,21 @@ class Leaks:
                 if detail := _of_growth(name, value, gained, steps, lasts or _LONG_RUN):
                     self.sites["leak"], self.details["leak"] = site, detail
         cycles = [each for each in gc.get_objects() if type(each) is itertools.cycle]
-        lists = [saved for each in cycles for saved in gc.get_referents(each) if isinstance(saved, list)]
-        if (kept := sum(size for saved in lists if (size := _bytes(saved)) and _is_its_own(saved))) > _KEPT_BYTES:
+        if (kept := sum(map(_kept_by, cycles))) > _KEPT_BYTES:
             self.sites["cycle"] = next((site for file in sorted(files) for site in _mentions(file, "cycle")), None)
             self.details["cycle"] = (
-                f"itertools.cycle keeps every batch, {kept / _MIB:,.0f} MiB so far. After one epoch it repeats them, "
+                f"itertools.cycle keeps every batch, {kept / _MIB:,.0f} MiB in all. After one epoch it repeats them, "
                 "in the same order and with the same augmentation."
             )
+
+
+def _kept_by(cycle: Any) -> float:
+    """Bytes, once it has been through its source."""
+    parts = gc.get_referents(cycle)
+    saved = next((each for each in parts if isinstance(each, list)), [])
+    if not (size := _bytes(saved)) or not _is_its_own(saved):
+        return 0
+    return size * max(length_of(each) or 0 for each in parts if not isinstance(each, type)) / len(saved)
 
 
 def _is_its_own(saved: list[Any]) -> bool:

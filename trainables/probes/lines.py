@@ -64,6 +64,7 @@ def profile(run: Run, report: Report, collector: Collector) -> Generator[None, N
     gradients.judge(
         anatomy, {part: sum(r["ms"] for r in rows if (r["part"], r["place"]) == (part, place)) for part in Part}
     )
+    yield from gradients.confirm()
     rows = [each for row in rows for each in (_by_module(row, gradients) if row["place"] == place else [row])]
     sites |= gradients.sites | leaks.sites
     named = {name: {"file": site.file, "line": site.line} for name, site in sites.items() if site}
