@@ -306,7 +306,8 @@ def test_longer_windows_refine_a_stored_sweep(run, tmp_path):
 
 
 def test_a_disturbed_trial_is_measured_again_only_once_and_marked(run, tmp_path):
-    gated(tmp_path, [0], {"busy": True}, measure=BRIEF | {"min_seconds": 1.5, "max_seconds": 1.5}, repeats=2)
+    measure = BRIEF | {"min_seconds": 1.5, "max_seconds": 1.5}
+    gated(tmp_path, [0], {"busy": True}, measure=measure, repeats=2, max_nodes=1)
     with run.started() as driver:
         blocked_rank(tmp_path)
         busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
