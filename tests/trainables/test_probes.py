@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from scalesweep.trainables.probes.operators import Operators
+from scalesweep.trainables.process.trial import _card_figures
+from scalesweep.trainables.vocabulary.job import Inputs, NodeResult
 
 LONGER = {"min_seconds": 1, "max_seconds": 2}
 
@@ -75,6 +77,11 @@ def test_growing_memory_is_flagged(trial):
     outcome = trial("sleepy", {"leak_mib": 4, "step_s": 0.02}, measure={"min_seconds": 2, "max_seconds": 2})
     assert outcome.figures["memory_growth_mib_per_s"] == pytest.approx(4 * outcome.figures["steps_per_s"], rel=0.1)
     assert "memory_growing" in outcome.flags and "memory_growing" not in trial("sleepy", measure=LONGER).flags
+
+
+def test_a_disturbed_node_keeps_its_figure_beside_one_whose_window_was_too_short_to_tell():
+    nodes = [NodeResult([], "", figures, [], Inputs()) for figures in ({}, {"other_cores": 1.5})]
+    assert _card_figures(nodes)["other_cores"] == 1.5
 
 
 def test_work_is_counted(trial):

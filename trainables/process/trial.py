@@ -142,8 +142,9 @@ def _card_figures(results: list[NodeResult]) -> dict[str, Any]:
         return [] if None in values else values
 
     busy = each("gpu_utilization_percent")
+    others = [result.figures["other_cores"] for result in results if "other_cores" in result.figures]
     return {
-        "other_cores": max(each("other_cores"), default=None),
+        "other_cores": max(others, default=None),
         "power_w": sum(each("power_w")) or None,
         "gpu_utilization_percent": statistics.fmean(busy) if busy else None,
     } | ({"card": " + ".join(sorted(set(each("card"))))} if each("card") else {})
