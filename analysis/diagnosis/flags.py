@@ -22,7 +22,7 @@ FLAGS = {
     "shared_card": "Ranks shared a card. That tests the code path, and the timing means nothing. Use more cards.",
     "throttled": "The card slowed itself down. Check its cooling and power supply.",
     "packed": "Other trials could run on the node. To rule that out, run again with --set pack=false and a new --out.",
-    "workers_exceed_cores": "There were more loader workers than cores. Use fewer.",
+    "workers_exceed_cores": "There were more loader workers than cores, which pays only while they mostly wait.",
     "ranks_exceed_cores": "There were more ranks than cores. Use fewer.",
     "unused_parameters": "DDP had to search for unused parameters at each step. Freeze or remove them.",
     "memory_growing": "Memory rose steadily. Look for tensors kept from step to step.",

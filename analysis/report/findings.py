@@ -40,7 +40,7 @@ class Focus:
 
     def sentences(self) -> dict[str, str]:
         if self.findings.empty and (self.lines["place"] != "card").any():
-            return {"Cause": "No line stands out: the time goes to the model, its optimizer and its batches."}
+            return {"Cause": "No line stands out."}
         said = list(self.findings.head(_SAID).itertuples())
         return {f"Cause {number}": _sentence(each) for number, each in enumerate(said, 1)}
 

@@ -167,9 +167,15 @@ class Tune:
 
     def _never_pays(self, stage: Stage) -> str | None:
         first, kept = self._ladder.stages[0].row, self._ladder.stages[-1].row
-        samples = float(self._length.steps_of(first)) * first["global_batch"]
-        saved_s = samples * (1 / whole_rate(kept, first) - 1 / whole_rate(stage.row, first))
-        if (added_s := stage.row["startup_s"] - kept["startup_s"]) > saved_s and added_s > _START_NOISE_SECONDS:
+        added_s = stage.row["startup_s"] - kept["startup_s"]
+        late = self._too_late(added_s, whole_rate(kept, first), whole_rate(stage.row, first))
+        return late if added_s > _START_NOISE_SECONDS else None
+
+    def _too_late(self, added_s: float, rate_before: float, rate: float) -> str | None:
+        """Says so if the run ends before a longer start is paid back."""
+        first = self._ladder.stages[0].row
+        saved_s = float(self._length.steps_of(first)) * first["global_batch"] * (1 / rate_before - 1 / rate)
+        if added_s > saved_s > 0:
             added, saved = map(digits.duration, (added_s, saved_s))
             return f"It adds {added} to the start, and saves {saved} in the whole run."
         return None
@@ -191,10 +197,13 @@ class Tune:
             )
             return
         gain, low, high = self._gain(pairs)
-        if low < _PROVEN:
+        added_s = statistics.fmean(tuned["startup_s"] - plain["startup_s"] for plain, tuned in pairs)
+        rate = whole_rate(first.row, first.row)
+        if (late := self._too_late(added_s, rate, gain * rate)) or low < _PROVEN:
             rate = statistics.geometric_mean(plain["samples_per_s"] for plain, _ in pairs)
             recipe.samples_per_s = recipe.samples_per_s_before = rate
             reason = f"Measured again in {count} pairs, its gain may be noise: {digits.times(gain, low, high)}."
+            reason = late if late and low >= _PROVEN else reason
             recipe.rejected.append({"settings": settings, "reason": reason})
             return
         recipe.point, recipe.settings, recipe.pairs = best.point.id, settings, count

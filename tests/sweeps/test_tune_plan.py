@@ -238,3 +238,10 @@ def test_nor_is_one_that_does_not_pay_back_within_the_run(tmp_path, steps):
     played = Played(tmp_path, changes=changes, steps=steps)
     assert ("cuda_graphs" in played.recipe.settings) == (steps > 1000)
     assert ("saves 8.0 s" in played.reasons.get("cuda_graphs", "")) == (steps == 1000)
+
+
+@pytest.mark.parametrize(("steps", "is_kept"), [(20, False), (200, True)])
+def test_a_start_too_brief_for_one_trial_to_show_must_still_pay_back(tmp_path, steps, is_kept):
+    recipe = Played(tmp_path, steps=steps).recipe
+    assert bool(recipe.settings) == is_kept and recipe.run_s <= recipe.run_s_before
+    assert is_kept or "in the whole run" in recipe.rejected[-1]["reason"]
