@@ -12,7 +12,7 @@ from scalesweep.trainables.vocabulary.errors import InputError, suggest
 
 _KERNEL_S, _BANDWIDTH_SHARE = 2e-6, 0.85  # the shortest kernel, and what a copy gets of the data sheet's bandwidth
 _CONTEXT_GIB, _FRAGMENTS = 0.5, 1.2  # what a training needs beside its tensors
-_Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False, strict=True)]
+_Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 
 Operators = Sequence[Sequence[Any]]  # as the column `operators` has them
 

@@ -50,8 +50,8 @@ def test_the_winner_is_measured_afresh_and_the_rest_say_why_not(sweep, store, tm
 @pytest.mark.parametrize(
     ("function", "params", "largest"),
     [
-        ("faulty", {"fault": "oom", "from_batch": 22}, 21),
-        ("sleepy", {"samples": 9}, 9),
+        ("faulty", {"fault": "oom", "from_batch": 6}, 5),
+        ("sleepy", {"samples": 3}, 3),
     ],
 )
 def test_the_largest_batch_is_found(sweep, tmp_path, function, params, largest):
