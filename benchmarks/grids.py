@@ -75,7 +75,7 @@ class Recorded:
 
     def __init__(self, seed, folder):
         trials = pd.read_parquet(f"{folder}/trials.parquet").query("status in ('ok', 'oom')")
-        names = [name for name in AXES if name not in ("global_batch", "nodes", "accelerator")]
+        names = [name for name in AXES if name in trials and name not in ("global_batch", "nodes", "accelerator")]
         assert all(trials[name].nunique() < 2 for name in trials if name.startswith(PARAM)), "params are not replayed"
         rows = trials.astype(object).where(trials.notna(), None).to_dict("records")
         self._rows, self._random = defaultdict(list), random.Random(seed)
