@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from scalesweep.analysis.report import digits
+from scalesweep.analysis.report.forecast import costs, figure
 
 _LIMITS = {"memory": "memory bandwidth"}
 
@@ -34,25 +35,17 @@ def table(rows: pd.DataFrame) -> pd.DataFrame:
     def cells(row: Any) -> dict[str, str]:
         if pd.isna(row.samples_per_s):
             return {"card": row.card, "fits": row.fits, "limit": row.limit}
-        about = "~" * row.predicted
-
-        def figure(value: float) -> str:
-            return about + digits.number(value, 2 if about else 3) if value > 0 else ""
-
         ends = [digits.number(end, 2) for end in (row.samples_per_s_low, row.samples_per_s_high)]
         return {
             "card": row.card,
             "GPUs": f"{row.gpus:.0f}",
             "fits": row.fits,
-            "figure": "predicted" if about else "measured",
-            "samples/s": figure(row.samples_per_s),
+            "figure": "predicted" if row.predicted else "measured",
+            "samples/s": figure(row, row.samples_per_s),
             "interval": " to ".join(ends) if row.samples_per_s_low < row.samples_per_s_high else "",
             "limit": _LIMITS.get(row.limit, row.limit),
-            "s/epoch": figure(row.epoch_s),
-            "cost/epoch": figure(row.cost_per_epoch),
-            "run": about + digits.duration(row.run_s) if row.run_s > 0 else "",
-            "its cost": about + digits.money(row.run_cost) if row.run_cost > 0 else "",
-        }
+            "s/epoch": figure(row, row.epoch_s),
+        } | costs(row)
 
     found = pd.DataFrame(map(cells, rows.itertuples())).fillna("")
     return found.loc[:, (found != "").any()]

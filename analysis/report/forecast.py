@@ -51,29 +51,36 @@ def _worthwhile(series: pd.DataFrame, end: str) -> int:
     return int(worthwhile(series.assign(samples_per_s=rates).to_dict("records")))
 
 
+def figure(row: Any, value: float) -> str:
+    return f"~{digits.number(value, 2)}" if row.predicted and pd.notna(value) else digits.number(value)
+
+
+def costs(row: Any) -> dict[str, str]:
+    """The last cells of a row."""
+    return {
+        "cost/epoch": figure(row, row.cost_per_epoch),
+        "run": "~" * row.predicted + digits.duration(row.run_s) if row.run_s > 0 else "",
+        "its cost": "~" * row.predicted + digits.money(row.run_cost) if row.run_cost > 0 else "",
+    }
+
+
 def table(rows: pd.DataFrame, device: str) -> pd.DataFrame:
     unit = "ranks" if device == "cpu" else "GPUs"
 
     def cells(row: Any) -> dict[str, str]:
-        def figure(value: float) -> str:
-            return f"~{digits.number(value, 2)}" if row.predicted and pd.notna(value) else digits.number(value)
-
         ends = [digits.number(end, 2) for end in (row.samples_per_s_low, row.samples_per_s_high)]
         return {
             "scaling": row.scaling,
             unit: str(row.gpus),
             "nodes": str(row.nodes),
             "figure": "predicted" if row.predicted else "measured",
-            "samples/s": figure(row.samples_per_s),
+            "samples/s": figure(row, row.samples_per_s),
             "interval": " to ".join(ends) if all(ends) else "",
             "efficiency": ("~" if row.predicted else "") + digits.percent(row.efficiency),
             "limit": "" if pd.isna(row.limit) else row.limit,
-            "s/epoch": figure(row.epoch_s),
-            f"{unit[:-1]} hours/epoch": figure(row.gpu_hours_per_epoch),
-            "cost/epoch": figure(row.cost_per_epoch),
-            "run": "~" * row.predicted + digits.duration(row.run_s) if row.run_s > 0 else "",
-            "its cost": "~" * row.predicted + digits.money(row.run_cost) if row.run_cost > 0 else "",
-        }
+            "s/epoch": figure(row, row.epoch_s),
+            f"{unit[:-1]} hours/epoch": figure(row, row.gpu_hours_per_epoch),
+        } | costs(row)
 
     found = pd.DataFrame(map(cells, rows.itertuples()))
     return found.loc[:, (found != "").any()]

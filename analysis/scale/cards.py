@@ -3,16 +3,16 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import pydantic
 import yaml
 
+from scalesweep.analysis.scale.links import Positive
 from scalesweep.trainables.vocabulary.errors import InputError, suggest
 
 _KERNEL_S, _BANDWIDTH_SHARE = 2e-6, 0.85  # the shortest kernel, and what a copy gets of the data sheet's bandwidth
 _CONTEXT_GIB, _FRAGMENTS = 0.5, 1.2  # what a training needs beside its tensors
-_Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 
 Operators = Sequence[Sequence[Any]]  # as the column `operators` has them
 
@@ -21,13 +21,13 @@ class Card(pydantic.BaseModel, frozen=True, extra="forbid", coerce_numbers_to_st
     """docs/reference/predict.md says what each field is."""
 
     reported: list[str] = []
-    memory_gib: _Positive
-    gb_per_s: _Positive
-    fp32: _Positive
-    tf32: _Positive | None = None
-    fp16: _Positive | None = None
-    bf16: _Positive | None = None
-    fp64: _Positive | None = None
+    memory_gib: Positive
+    gb_per_s: Positive
+    fp32: Positive
+    tf32: Positive | None = None
+    fp16: Positive | None = None
+    bf16: Positive | None = None
+    fp64: Positive | None = None
 
     def _rate(self, arithmetic: str) -> float | None:
         return (self.tf32 or self.fp32) if arithmetic == "tf32" else getattr(self, arithmetic, None)

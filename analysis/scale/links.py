@@ -17,7 +17,7 @@ MIB = 2**20
 CROWDING = 0.02  # what compute grows by at each doubling of the GPUs
 # Both are from NCCL's own tuning model: the start of an exchange, and the share of the bus that a tree then uses.
 LAUNCH_S, _TREE_SHARE = 4.4e-6, 0.12
-_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Figure = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -26,14 +26,14 @@ class Link(pydantic.BaseModel, frozen=True):
 
     name: str
     latency_s: Annotated[_Figure, Field(ge=0)]
-    bytes_per_s: Annotated[dict[Annotated[int, Field(gt=0)], _Positive], Field(min_length=1)]
+    bytes_per_s: Annotated[dict[Annotated[int, Field(gt=0)], Positive], Field(min_length=1)]
     tree_latency_s: Annotated[_Figure, Field(ge=0)] | None = None
     doubt: Annotated[_Figure, Field(ge=1)] = 2.0
     crowding: _Figure = CROWDING
     busy_cores: _Figure = 0.0
     sharing: _Figure = 0.0
     fatigue: _Figure = 0.0
-    slowing: dict[_Positive, _Positive] = {}
+    slowing: dict[Positive, Positive] = {}
 
     def rate(self, size: float, gpus_per_node: float, total: float) -> float:
         """Bus bandwidth, for `size` bytes of a step's `total`."""
@@ -56,10 +56,10 @@ class Links(pydantic.BaseModel, frozen=True):
     between: Link | None = None
     device: Literal["cuda", "cpu"] = "cuda"
     gpus_per_node: Annotated[int, Field(gt=0)] | None = None
-    cores_per_node: _Positive | None = None
-    copy_bytes_per_s: _Positive | None = None
-    compute_doubt: _Positive = 0.12
-    placements: dict[str, _Positive] = {}
+    cores_per_node: Positive | None = None
+    copy_bytes_per_s: Positive | None = None
+    compute_doubt: Positive = 0.12
+    placements: dict[str, Positive] = {}
     slow_pairs: list[str] = []
 
     def link(self, nodes: int) -> Link:

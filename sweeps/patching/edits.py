@@ -9,13 +9,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from scalesweep.sweeps.patching import reach
+from scalesweep.trainables.vocabulary.axes import LOADER_ATTRIBUTES
 
-_KEYWORDS = {
-    "workers": "num_workers",
-    "pin_memory": "pin_memory",
-    "persistent_workers": "persistent_workers",
-    "prefetch_factor": "prefetch_factor",
-}
 # Each with the words by which a script may have its own say in the matter.
 _SWITCHES = {
     ("precision", "tf32"): ("torch.backends.cuda.matmul.allow_tf32 = True", "tf32|autocast|precision"),
@@ -85,7 +80,7 @@ class Script:
 
     def set_loader(self, settings: Mapping[str, Any], line: int, own_modules: Collection[str]) -> list[str]:
         """Returns the axes that it has set, in the DataLoader that this line makes."""
-        wanted = {_KEYWORDS[axis]: value for axis, value in settings.items() if axis in _KEYWORDS}
+        wanted = {LOADER_ATTRIBUTES[axis]: value for axis, value in settings.items() if axis in LOADER_ATTRIBUTES}
         calls = [
             each
             for each in ast.walk(self._tree)
@@ -103,4 +98,4 @@ class Script:
         before = self._text[:start].rpartition(b"\n")[2]
         gap = self._newline + before.decode() if before.isspace() else " "
         self._edits.append((end, end, "".join(f",{gap}{name}={value}" for name, value in wanted.items())))
-        return [axis for axis in settings if axis in _KEYWORDS]
+        return [axis for axis in settings if axis in LOADER_ATTRIBUTES]

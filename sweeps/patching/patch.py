@@ -5,7 +5,7 @@ import io
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,8 @@ def of(recipe: Recipe, code: target.Target, sites: Mapping[str, Any], plainly: b
     if name.is_absolute() or ".." in name.parts or not path.is_file() or path.is_symlink():
         return None
     script, plain = Script(path.read_bytes()), list[str]()
-    if plainly and not script.applied_recipe():
+    file = script.applied_recipe()
+    if plainly and not file:
         plain += script.switch(recipe.settings, b"".join(map(target.meaning, code.sources)).decode(errors="replace"))
         if (loader := sites.get("loader")) and loader["file"] == sites["script"]["file"]:
             own = {Path(part).stem for each in code.sources for part in Path(os.path.relpath(each, code.folder)).parts}
@@ -57,11 +58,11 @@ def of(recipe: Recipe, code: target.Target, sites: Mapping[str, Any], plainly: b
     pinned = {axis: value for axis, value in recipe.pinned.items() if axis not in plain and value != "default"}
     if not rest and all(axis in checks.OF_THE_LAUNCH or axis.startswith(PARAM) for axis in pinned):
         return Patch(code.folder, {str(name): script.content()}, tuple(plain))
-    if not (file := script.applied_recipe()):
+    if not file:
         script.apply(file := f"{path.stem}.{RECIPE}" if path.with_name(RECIPE).exists() else RECIPE)
     sources = recipe.sources | {
         key: target.digest(path, script.content()) for key in recipe.sources if key == str(name)
     }
-    saved = {"settings": rest, "pinned": pinned, "sources": sources} | {key: asdict(recipe)[key] for key in _APPLIED}
+    saved = {"settings": rest, "pinned": pinned, "sources": sources} | {key: getattr(recipe, key) for key in _APPLIED}
     files = {str(name): script.content(), str(name.parent / file): json.dumps(saved, indent=2).encode() + b"\n"}
     return Patch(code.folder, files, tuple(plain))

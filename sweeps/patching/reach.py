@@ -40,9 +40,13 @@ def _around(body: list[ast.stmt], loader: ast.Call) -> Iterator[ast.stmt]:
             yield each
 
 
+def _is_length(node: ast.AST) -> bool:
+    """To ask for one changes nothing."""
+    return isinstance(node, ast.Call) and ast.unparse(node.func) == "len" and "(" not in ast.unparse(node.args[0])
+
+
 def _walk(node: ast.AST) -> Iterator[ast.AST]:
-    """To ask for a length changes nothing."""
-    if not (isinstance(node, ast.Call) and ast.unparse(node.func) == "len" and "(" not in ast.unparse(node.args[0])):
+    if not _is_length(node):
         yield node
         for child in ast.iter_child_nodes(node):
             yield from _walk(child)
@@ -52,7 +56,7 @@ def _names(node: ast.AST) -> set[str]:
     """All that it shares with other statements."""
     if isinstance(node, ast.Name):
         return {node.id}
-    if next(_walk(node), None) is None:
+    if _is_length(node):
         return set()
     found = set[str]().union(*map(_names, ast.iter_child_nodes(node)))
     if isinstance(node, ast.FunctionDef | ast.Lambda):

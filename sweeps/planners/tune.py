@@ -198,12 +198,11 @@ class Tune:
             return
         gain, low, high = self._gain(pairs)
         added_s = statistics.fmean(tuned["startup_s"] - plain["startup_s"] for plain, tuned in pairs)
-        rate = whole_rate(first.row, first.row)
-        if (late := self._too_late(added_s, rate, gain * rate)) or low < _PROVEN:
+        whole = whole_rate(first.row, first.row)
+        noise = f"Measured again in {count} pairs, its gain may be noise: {digits.times(gain, low, high)}."
+        if reason := noise if low < _PROVEN else self._too_late(added_s, whole, gain * whole):
             rate = statistics.geometric_mean(plain["samples_per_s"] for plain, _ in pairs)
             recipe.samples_per_s = recipe.samples_per_s_before = rate
-            reason = f"Measured again in {count} pairs, its gain may be noise: {digits.times(gain, low, high)}."
-            reason = late if late and low >= _PROVEN else reason
             recipe.rejected.append({"settings": settings, "reason": reason})
             return
         recipe.point, recipe.settings, recipe.pairs = best.point.id, settings, count

@@ -51,9 +51,10 @@ class Tracker:
         self._replies: queue.Queue[dict[str, Any]] = queue.Queue()
         self._requests: queue.Queue[dict[str, Any] | None] = queue.Queue()
         self._followed = threading.Event()
-        self._is_ready = uri.startswith("http") or Path(unquote(uri.removeprefix("sqlite:///"))).is_file()
+        database = Path(unquote(uri.removeprefix("sqlite:///"))).absolute()
+        self._is_ready = uri.startswith("http") or database.is_file()
         if uri.startswith("sqlite:///") and not self._is_ready:
-            ignore(database := Path(unquote(uri.removeprefix("sqlite:///"))).absolute())
+            ignore(database)
             ignore(database.with_name("mlruns"))
         ours, theirs = os.pipe()
         self._process = subprocess.Popen(

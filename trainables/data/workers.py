@@ -24,11 +24,12 @@ from scalesweep.trainables.data import reading
 from scalesweep.trainables.data.watch import Files, Watch, for_each_batch, have_not_changed, note_files
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.training import batches, chance
-from scalesweep.trainables.training.loaders import ATTRIBUTES, Feed, consistent
+from scalesweep.trainables.training.loaders import Feed, consistent
 from scalesweep.trainables.training.reach import Reach
 from scalesweep.trainables.training.snapshot import Snapshot, checksum
 from scalesweep.trainables.training.tally import StepAside, reason
 from scalesweep.trainables.training.training import Training
+from scalesweep.trainables.vocabulary.axes import LOADER_ATTRIBUTES
 
 _RESTARTS = 3  # in one pass, after changes to the dataset
 _MOST_FORESEEN = 200_000  # batches
@@ -233,7 +234,7 @@ def _foresee(loader: DataLoader[Any], sampler: Any) -> list[Any]:
 
 
 def _axes(changes: dict[str, Any]) -> list[str]:
-    return [axis for axis, name in ATTRIBUTES.items() if name in changes]
+    return [axis for axis, name in LOADER_ATTRIBUTES.items() if name in changes]
 
 
 def _aside(training: Training, axes: list[str], why: str) -> None:
@@ -244,7 +245,7 @@ def _aside(training: Training, axes: list[str], why: str) -> None:
 def _settings(loader: DataLoader[Any], changes: dict[str, Any]) -> dict[str, Any]:
     attributes = vars(loader) | changes
     attributes |= consistent(attributes)
-    return {axis: attributes[name] for axis, name in ATTRIBUTES.items()}
+    return {axis: attributes[name] for axis, name in LOADER_ATTRIBUTES.items()}
 
 
 def _unchecked(training: Training, loader: DataLoader[Any], changes: dict[str, Any]) -> Feed:
@@ -304,7 +305,7 @@ def _serve(training: Training, loader: DataLoader[Any], served: DataLoader[Any])
 
 def install(axis: str, training: Training, value: Any, patches: Patches) -> None:
     """Of any of the four axes that are a DataLoader's own arguments."""
-    loaders, name = training.loaders, ATTRIBUTES[axis]
+    loaders, name = training.loaders, LOADER_ATTRIBUTES[axis]
     patches.callback(loaders.kept.clear)
     patches.callback(loaders.wanted.pop, name)
     loaders.wanted[name] = value

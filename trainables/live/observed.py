@@ -11,12 +11,11 @@ from scalesweep.trainables.levers import batched_fetch, precision
 from scalesweep.trainables.levers.compile import graphs_compiled, is_scripts_own
 from scalesweep.trainables.live import read_loss
 from scalesweep.trainables.live.run import Run
-from scalesweep.trainables.training.loaders import ATTRIBUTES
-from scalesweep.trainables.vocabulary.axes import AXES, spell
+from scalesweep.trainables.vocabulary.axes import AXES, LOADER_ATTRIBUTES, spell
 from scalesweep.trainables.vocabulary.job import Invalid, Unsupported
 
 _SETTLING = 8  # first steps, in which a lever may still be proving itself or capturing
-_OF_THE_LOADER = (*ATTRIBUTES, "data", "cache")
+_OF_THE_LOADER = (*LOADER_ATTRIBUTES, "data", "cache")
 
 
 class Observed:

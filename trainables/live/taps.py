@@ -15,7 +15,8 @@ from scalesweep.trainables.hooks.patcher import Function, around, assign
 from scalesweep.trainables.live import sizes
 from scalesweep.trainables.live.iterations import Iteration, Iterations
 from scalesweep.trainables.training import origins
-from scalesweep.trainables.training.loaders import ATTRIBUTES, Feed, Loaders
+from scalesweep.trainables.training.loaders import Feed, Loaders
+from scalesweep.trainables.vocabulary.axes import LOADER_ATTRIBUTES
 
 _MAIN_THREAD = threading.main_thread().ident
 _DRAWN = "_scalesweep_drawn"  # on torch's iterator: the indices of each batch
@@ -58,7 +59,7 @@ class Tap:
         self._is_map = not isinstance(loader.dataset, IterableDataset)
         self._left: int | None = None  # batches until the epoch's end, once the source has been restarted
         self.given = 0
-        settings = {"data": "loader"} | {axis: getattr(self.loader, name) for axis, name in ATTRIBUTES.items()}
+        settings = {"data": "loader"} | {axis: getattr(self.loader, name) for axis, name in LOADER_ATTRIBUTES.items()}
         hash(identity := weakref.ref(loader))  # a reference can be hashed later only if it was while alive
         self.record = Iteration(identity, settings, length_of(self.loader), weakref.ref(self), origins.here())
         if is_first := self._iterations.first_fetch is None:

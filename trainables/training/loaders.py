@@ -10,13 +10,6 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from scalesweep.trainables.hooks.patcher import Function, Patches
 
-ATTRIBUTES = {
-    "workers": "num_workers",
-    "pin_memory": "pin_memory",
-    "persistent_workers": "persistent_workers",
-    "prefetch_factor": "prefetch_factor",
-}
-
 
 class Feed:
     """One pass over a loader, served by a lever."""

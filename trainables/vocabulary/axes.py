@@ -164,6 +164,12 @@ AXES = {
 }
 BATCH_AXES = ("global_batch", "batch_per_gpu")
 LOADER_AXES = ("workers", "persistent_workers", "prefetch_factor")
+LOADER_ATTRIBUTES = {  # a DataLoader's own names, by axis
+    "workers": "num_workers",
+    "pin_memory": "pin_memory",
+    "persistent_workers": "persistent_workers",
+    "prefetch_factor": "prefetch_factor",
+}
 FEED_AXES = (*LOADER_AXES, "pin_memory", "data", "cache")
 PARAM, ENV = "param_", "env_"  # what the name of a parameter, and of an environment variable, begins with as a setting
 
