@@ -44,6 +44,7 @@ def loop(forward="", setup="", before="", loss="(out - x[:, :2]).square().mean()
     )
 
 
+NO_DROPOUT = "model.drop.p = 0"  # on a card, its masks depend on the precision
 WRITE = "out[0].mul_(1 + late).square().mean() + out[1].square().mean()"
 FOLLOWED = {
     "a global": loop("out = out * SCALE", "SCALE = 1", "SCALE = 1 + late"),
@@ -244,7 +245,7 @@ def test_the_gradient_of_an_activation_that_the_model_returns_is_whole(name, lev
     settings = dict(("precision", each) if "16" in each else (each, True) for each in levers.split())
     code = loop(
         "out = out, h",
-        "model.drop.p = 0",
+        NO_DROPOUT,
         f"if step > 30 and {name == 'retained'}: extra.append(out[1].grad.abs().sum())",
         f"out[0].square().mean() + 0.1 * out[1].square().mean() + ({OF_AN_ACTIVATION[name]})",
     )
@@ -262,13 +263,14 @@ def test_the_gradient_of_an_activation_that_the_model_returns_is_whole(name, lev
     ids=["module", "weight"],
 )
 def test_no_hook_sees_a_scaled_gradient(reader, device):
-    assert same(loop(before=f"if step == 30: {reader}"), {"precision": "fp16"}, device, 0.03).share("precision") > 0.4
+    code = loop(setup=NO_DROPOUT, before=f"if step == 30: {reader}")
+    assert same(code, {"precision": "fp16"}, device, 0.03).share("precision") > 0.4
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_gradients_that_the_script_takes_itself_do_not_underflow(device):
     taken = "extra.append(1e6 * torch.autograd.grad(1e-6 * loss, model.first.weight, retain_graph=True)[0].abs().sum())"
-    code = loop().replace("    loss.backward()", f"    if late: {taken}\n    loss.backward()")
+    code = loop(setup=NO_DROPOUT).replace("    loss.backward()", f"    if late: {taken}\n    loss.backward()")
     assert same(code, {"precision": "fp16"}, device, 0.03).share("precision") > 0.4
 
 

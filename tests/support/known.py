@@ -199,9 +199,9 @@ def observed(log, samples=64, dims=2, norm=False, step_s=0.02):
             norm=type(net.body[0][1]).__name__,
             device=image.device.type,
             source=sorted(pinned),
-            dtype=str(net.dtype),
+            dtype=str(getattr(net, "dtype", None)),  # DataParallel's replicas keep theirs
             compiled=bool(output.mean() > 500),
-            channels_last=[net.layout, not weights[0].is_contiguous()],
+            channels_last=[getattr(net, "layout", None), not weights[0].is_contiguous()],
             benchmark=torch.backends.cudnn.benchmark,
             tf32=getattr(net, "tf32", None),
             threads=torch.get_num_threads(),

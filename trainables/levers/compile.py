@@ -44,7 +44,7 @@ class _Compiled:
     def _backend(self, piece: Any, examples: Sequence[Any]) -> Function:
         from torch._inductor.compile_fx import compile_fx
 
-        (returned,) = next(reversed(piece.graph.nodes)).args
+        (returned,) = list(piece.graph.nodes)[-1].args
         intermediate = {at for at, each in enumerate(returned) if len(getattr(each, "users", ())) > 1}
         own_masks = {"fallback_random": True}  # for dropout
         fast: Any = compile_fx(piece, examples, config_patches=own_masks)

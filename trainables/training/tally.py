@@ -12,6 +12,7 @@ class StepAside(Exception):
 def reason(error: BaseException) -> str:
     if isinstance(error, StepAside):
         return str(error)
+    error = getattr(error, "inner_exception", error)  # the compiler wraps it
     first = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")[:200]
     return f"it failed with {type(error).__name__}: {first}"
 
