@@ -38,7 +38,14 @@ FIGURES: Columns = {
     "warmup_s": (float, "time in warm-up steps"),
     "run_steps": (float, "that the script would take to its end, where its framework, scheduler or loops show it"),
     "import_s": (float, "from a script's start until it has imported torch"),
-    "startup_s": (float, "from the import of torch to the fourth step's end, less four usual steps"),
+    "startup_s": (
+        float,
+        "from the import of torch to the fourth step's end, less four usual steps; with later captures",
+    ),
+    "switch_s": (
+        float,
+        "the same from the switch of levers, where `tune` ran the trial in the process of the one before",
+    ),
     "validation_s": (float, "validation pauses, left out of the rate"),
     "checkpoint_s": (float, "checkpoint pauses, left out of the rate"),
     "validation_ms": (float, "a step's share of validation, where its period is known"),

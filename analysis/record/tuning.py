@@ -35,8 +35,8 @@ def losses(folder: Folder) -> pd.DataFrame:
         return pq.read_table(pa.BufferReader(folder.read(LOSSES))).to_pandas()
 
 
-def add_losses(store: Store, row: Row, settings: str, curve: list[float]) -> None:
-    names = {"trial": row["trial"], "point": row["point"], "settings": settings, "seed": row["repeat"]}
+def add_losses(store: Store, row: Row, settings: str, seed: int, curve: list[float]) -> None:
+    names = {"trial": row["trial"], "point": row["point"], "settings": settings, "seed": seed}
     new, old = pd.DataFrame(names | {"step": range(len(curve)), "loss": curve}), losses(store.folder)
     tables = [pa.table(part.to_dict("list"), LOSSES_SCHEMA) for part in (old[old["trial"] != row["trial"]], new)]
     store.write(LOSSES, pa.concat_tables(tables))

@@ -80,8 +80,7 @@ def _run(recipe: Recipe, point: Any, manifest: Manifest) -> dict[str, str]:
 def _loss(recipe: Recipe) -> str:
     last = recipe.levers[-1]
     if last["loss_drift"] is None:
-        earlier = " The changes before the last were verified in full." if len(recipe.levers) > 1 else ""
-        return f"Finite over {last['verified_steps']} steps.{earlier}"
+        return f"Finite over {last['verified_steps']} steps."
     drift, spread = digits.number(last["loss_drift"], 2), digits.number(last["seed_spread"], 2)
     same = f"within {drift} of the script's own, where another seed moves it by {spread}"
     curve = f"For {last['verified_steps']} steps the loss was {same if last['loss_drift'] else 'identical'}."

@@ -1,6 +1,7 @@
 """The levers that `tune` has kept and rejected so far, and those that are still worth a trial."""
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,10 +14,10 @@ from scalesweep.sweeps.config import freedom
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.schedule import Row
-from scalesweep.sweeps.planners.verification import Verdict
-from scalesweep.trainables.vocabulary.axes import label
+from scalesweep.trainables.vocabulary.axes import LIVE_AXES, label
 
 WORTH = 1.05  # the least gain of one lever in its look
+_CLOSE = 0.93, 1.25  # gains that the host's drift could explain, or hide
 _HARMS = 0.8  # on a CPU, where no wait for a card can come to hide its cost, such a lever is not tried again
 _PAUSES_DIFFER = 1.3
 _AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster
@@ -37,7 +38,12 @@ class Stage:
     point: Point
     row: Row
     added: Mapping[str, Any] = field(default_factory=dict)
-    verdict: Verdict = field(default_factory=lambda: Verdict(None))
+    gain: float = 1  # over that stage
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether its trial started the script."""
+        return self.row.get("switch_s") is None
 
 
 @dataclass(frozen=True)
@@ -64,12 +70,14 @@ class Ladder:
         self.rejected: dict[str, Rejection] = {}  # by the lever's label
         self._sweep, self._device = sweep, device
         self._hidden: Stage | None = None  # its lever gains only once the next limit is lifted too
+        self._latest: dict[str, float] = {}  # the rate of each stage that was measured again
         self._looked: set[str] = set()
 
     def open(self) -> list[Candidate]:
-        """Most promising first."""
+        """Most promising first, except that those come late which need another start, or take long."""
         beside = self._open(self._hidden, math.inf) if self._hidden else iter(())
-        return [*list(beside)[:1], *self._open(self.stages[-1], self.stages[-1].row["samples_per_s"])]
+        found = [*list(beside)[:1], *self._open(self.stages[-1], self.stages[-1].row["samples_per_s"])]
+        return sorted(found, key=lambda each: _lateness(each.change.settings))
 
     def _open(self, stage: Stage, rate: float) -> Iterator[Candidate]:
         suggested = changes(Step.of(stage.row, self.stages[0].row, self._sweep.budget_seconds or math.inf))
@@ -96,8 +104,19 @@ class Ladder:
         if candidate.on is self.stages[-1] or status == "skipped":
             self.rejected[_lever(settings)] = Rejection(settings, reason, status, until)
 
-    def judge(self, candidate: Candidate, row: Row) -> Stage | None:
-        """The next stage, if its look was faster. Its loss is yet to be verified."""
+    def _gain(self, row: Row, again: Row | None = None) -> float:
+        first, kept = self.stages[0].row, self.stages[-1]
+        rates = [self._latest.get(kept.point.id, kept.row["samples_per_s"])]
+        if again and again["samples_per_s"]:
+            rates.append(again["samples_per_s"])
+            self._latest[kept.point.id] = rates[-1]
+        return whole_rate(row, first) / whole_rate({**kept.row, "samples_per_s": statistics.geometric_mean(rates)}, first)
+
+    def is_close(self, row: Row) -> bool:
+        return bool(row["samples_per_s"]) and _CLOSE[0] < self._gain(row) < _CLOSE[1]
+
+    def judge(self, candidate: Candidate, row: Row, again: Row | None) -> Stage | None:
+        """The next stage, if its look was faster than the last stage before it, and `again` after it."""
         settings, before, rate = candidate.change.settings, candidate.on.row, self.stages[-1].row["samples_per_s"]
         self._looked.add(candidate.point.id)
         raised = [reason for flag, reason in _DISQUALIFYING.items() if has(row, flag) and not has(before, flag)]
@@ -107,9 +126,8 @@ class Ladder:
             self.reject(candidate, raised[0] if raised else row["error"], row["status"])
             return None
         added = {**candidate.on.added, **settings} if candidate.on is self._hidden else settings
-        stage, self._hidden = Stage(candidate.point, row, added), None
-        kept, first = self.stages[-1].row, self.stages[0].row
-        if (gain := whole_rate(row, first) / whole_rate(kept, first)) >= WORTH:
+        stage, self._hidden = Stage(candidate.point, row, added, gain := self._gain(row, again)), None
+        if gain >= WORTH:
             return stage
         cuts = [(row.get(name) or math.inf) < most * (before.get(name) or 0) for name, most in _HIDDEN.items()]
         if self._device == "cuda" and any(cuts):
@@ -129,6 +147,17 @@ class Ladder:
         self.stages.append(stage)
         for axis, value in stage.added.items():
             self.rejected.pop(label({axis: value}), None)
+
+    def drop(self, at: int, reason: str) -> None:
+        """Of levers that were kept together, the first was the hidden one. The other is still to be tried alone."""
+        added = self.stages[at].added
+        self.rejected[_lever(added)] = Rejection(added, reason)
+        self.stages, self._hidden = self.stages[:at], None
+
+
+def _lateness(settings: Mapping[str, Any]) -> int:
+    lever = next(iter(settings))
+    return 3 if lever in freedom.ALTERING else 2 if lever == "compile" else int(lever not in LIVE_AXES)
 
 
 def whole_rate(row: Row, first: Row) -> float:

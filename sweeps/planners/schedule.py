@@ -29,8 +29,11 @@ class Task:
     purpose: str | None = None  # in words
     measure: Measure | None = None  # in place of its role's
     budget_s: float = math.inf
-    steps: int = 0  # of a verifying trial, whose seed is its repeat
-    changes: str = ""  # names that trial's curve
+    steps: int = 0  # these four as in a `Job`
+    seed: int = 0
+    stays: bool = False
+    continues: bool = False
+    changes: str = ""  # names the curve of its verified steps
     patched: Mapping[str, bytes] = field(default_factory=dict)  # files that must bring the point about by themselves
 
     @property

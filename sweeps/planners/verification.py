@@ -4,19 +4,22 @@ Single steps are compared inside the verifying trial, which is skipped if one di
 """
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass
+from typing import Any
 
 from scalesweep.analysis.diagnosis.flags import VERIFY, has
 from scalesweep.analysis.record import tuning
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.stats import curves
+from scalesweep.sweeps.config import freedom
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.planners.schedule import Row, Task
+from scalesweep.sweeps.planners.trials import Trials
 from scalesweep.trainables.vocabulary.axes import FEED_AXES
+from scalesweep.trainables.vocabulary.job import enough_steps
 
 _SEEDS = 3
-_SECONDS, _STEPS = 3, (16, 60)
 
 
 @dataclass(frozen=True)
@@ -29,35 +32,41 @@ class Verdict:
 
 
 class Verifier:
-    def __init__(
-        self,
-        first: Row,
-        folder: Folder,
-        may_reorder: bool,
-        run: Callable[[Task], Generator[Task, Row, Row]],
-        name: Callable[[Point], str],
-    ) -> None:
+    def __init__(self, trials: Trials, first: Row, folder: Folder) -> None:
         """`first` is the script's timed trial, which shows how many steps it has, and how long they take."""
-        wanted = min(max(int(1000 * _SECONDS / first["step_ms"]), _STEPS[0]), _STEPS[1])
-        epoch = int((first["epoch_samples"] or 0) / first["global_batch"])
-        self.steps = min(wanted, max(epoch, first["warmup_steps"] + first["window_steps"]))
+        self._trials, self._folder = trials, folder
         self.dataset: str | None = None  # the script's class of it, once it has been seen
-        self._folder, self._may_reorder, self._run, self._name = folder, may_reorder, run, name
+        seen = max(
+            int((first["epoch_samples"] or 0) / first["global_batch"]), first["warmup_steps"] + first["window_steps"]
+        )
+        self._is_begun = len(self._curve(first["trial"]))  # the first trial has recorded a curve too
+        self.steps = self._is_begun or min(enough_steps(first["step_ms"] / 1000), seen)
+
+    def wanted(self, point: Point) -> dict[str, Any]:
+        """What a timed trial of it should record first."""
+        if point.settings["gpus"] > 1:  # ranks that are seeded alike may get the same batches, which count once
+            return {}
+        return {"steps": self.steps, "seed": int(point is self._trials.base and bool(self._is_begun))}
+
+    def _curve(self, trial: str) -> list[float]:
+        losses = tuning.losses(self._folder)
+        return list(losses.loc[losses["trial"] == trial, "loss"])
 
     def _record(self, point: Point, seed: int) -> Generator[Task, Row, tuple[Row, list[float]]]:
-        name = self._name(point)
+        """From a timed trial, if one has it."""
+        trials, name, losses = self._trials, self._trials.name(point), tuning.losses(self._folder)
+        for trial in losses.loc[(losses["point"] == point.id) & (losses["seed"] == seed), "trial"].unique():
+            if trial in trials.rows and len(curve := self._curve(trial)) == self.steps:
+                return trials.rows[trial], curve
         purpose, tag = f"verify {name}, seed {seed}", f"verify{self.steps}-"
-        task = Task(point, seed, role=VERIFY, tag=tag, purpose=purpose, steps=self.steps, changes=name)
-        row = yield from self._run(task)
-        losses = tuning.losses(self._folder)
-        return row, losses.loc[losses["trial"] == task.name, "loss"].tolist() if has(row, VERIFY) else []
+        task = Task(point, seed, role=VERIFY, tag=tag, purpose=purpose, steps=self.steps, seed=seed, changes=name)
+        row = yield from trials.run(task)
+        return row, self._curve(task.name) if has(row, VERIFY) else []
 
-    def prepare(self, reference: Point) -> Generator[Task, Row, None]:
-        """Runs the first trial that any check will need."""
-        yield from self._record(reference, 0)
-
-    def check(self, point: Point, reference: Point) -> Generator[Task, Row, Verdict]:
+    def check(self, point: Point) -> Generator[Task, Row, Verdict]:
         """A change that the user has allowed to alter the training is its own reference."""
+        altering = {name: value for name, value in self._trials.changes(point).items() if name in freedom.ALTERING}
+        reference = self._trials.base.changed(altering)
         row, curve = yield from self._record(point, 0)
         if not curve:
             is_refusal = row["status"] == "skipped"  # by a guard or an audit
@@ -90,7 +99,7 @@ class Verifier:
             return f"Workers would repeat samples: {extra} came again in {self.steps} steps. Give each its own part."
         if has(row, "workers_share_seed") and row["workers"] > own["workers"]:
             return "Workers would repeat each other's random numbers. Give each its own seed in `worker_init_fn`."
-        if reordered and not self._may_reorder:
+        if reordered and "order" not in self._trials.sweep.allow:
             return (
                 "From the same seed its batches differ from the script's. Workers may reorder a stream, or each repeat "
                 "the numbers of a generator that the dataset holds. If the order is all, pass --allow order."

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-from scalesweep.analysis.diagnosis.flags import DISTURBED, FIT, SEARCH, VERIFY
+from scalesweep.analysis.diagnosis.flags import DISTURBED, FIT, SEARCH
 from scalesweep.sweeps.config import grid
 from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.schedule import Row, Schedule, Task
@@ -98,7 +98,7 @@ class Dispatcher:
     def _job(self, task: Task, placement: Placement) -> Job:
         job = self._sweep.job(task.point, self.nodes.device, len(placement.shapes))
         measure = task.measure or _measure(job.measure, task.role)
-        if task.role == VERIFY and job.command:  # or a vocabulary made from a set would differ in each process
+        if (task.steps or task.stays) and job.command:  # or a vocabulary made from a set would differ in each process
             job = replace(job, variables={"PYTHONHASHSEED": "0", **job.variables})
         if task.patched:
             job = self._sweep.job(self._sweep.points[0], self.nodes.device, len(placement.shapes))
@@ -112,7 +112,9 @@ class Dispatcher:
             probe=task.probe,
             profile=task.probe and not task.role,
             kind=TIME if task.measure else task.role or TIME,
-            seed=task.repeat,
+            seed=task.seed,
+            stays=task.stays and bool(job.command),  # a workload is forked, and so starts at once
+            continues=task.continues,
             steps=task.steps,
             sweep_id=self._sweep_id,
             give_up_below=task.give_up_below,
@@ -135,7 +137,8 @@ class Dispatcher:
                 self._again.add(started.task.name)
                 others = outcome.figures["other_cores"]
                 self._progress.note(f"Other processes used {others:.1f} cores during a trial, so it is measured again.")
-                self._waiting.insert(0, started.task)  # which shows at once whether the host stays busy
+                again = replace(started.task, budget_s=started.task.budget_s - outcome.figures["trial_s"])
+                self._waiting.insert(0, again)  # which shows at once whether the host stays busy
                 return
         self._record(started.task, outcome, started.placement)
 
@@ -144,7 +147,7 @@ class Dispatcher:
             return False
         if self._sweep.pack or task.role == FIT:
             return False
-        return bool(self._seconds_left() > 4 * outcome.figures["trial_s"])
+        return bool(min(self._seconds_left(), 2 * task.budget_s) > 4 * outcome.figures["trial_s"])
 
     def lose(self, started: Started, cause: str) -> None:
         self._release(started)

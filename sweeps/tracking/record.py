@@ -171,7 +171,7 @@ class Record:
                 row["cause"] = profiles.headline(trace)
                 store.folder.write(profiles.trace_name(task.name), json.dumps(trace).encode())
             if outcome.losses:
-                tuning.add_losses(store, row, task.changes, outcome.losses)
+                tuning.add_losses(store, row, task.changes, task.seed, outcome.losses)
             if placement:
                 store.add(row, _steps(row, outcome))
             else:  # nothing ran, so nothing is lost if this row is

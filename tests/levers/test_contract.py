@@ -17,6 +17,7 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from scalesweep.trainables import levers
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.levers.lever import Promise
+from scalesweep.trainables.vocabulary.axes import LIVE_AXES
 from support import HERE, ROOT, said
 from support.applying import applied
 
@@ -120,7 +121,7 @@ def test_a_lever_goes_into_a_live_training_and_comes_out_without_a_trace(axis, p
         with levers.installed(training, CASES[axis]):
             losses(steps, 30)
         acted = training.tally.steps[axis]
-        assert acted > 0 or not levers.declared()[axis].is_live
+        assert acted > 0 or axis not in LIVE_AXES
         assert surroundings() == watched and type(names["model"][1]) is nn.BatchNorm2d
         losses(steps, 12)
         assert training.tally.steps[axis] == acted + 7 * (axis == "pin_memory")  # which ends with its epoch

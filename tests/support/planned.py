@@ -10,6 +10,8 @@ from scalesweep.sweeps.config import freedom, spec
 from scalesweep.sweeps.planners.tune import Tune
 from scalesweep.sweeps.tracking.record import _verdict
 from scalesweep.trainables.process.trial import Outcome
+from scalesweep.trainables.vocabulary.axes import share_a_process
+from scalesweep.trainables.vocabulary.job import ENOUGH, Measure
 from support import made_up
 
 OWN = {"workers": 0, "precision": "default", "cache": "none", "data": "loader", "batch_per_gpu": 32, "threads": 16}
@@ -23,8 +25,18 @@ def step_ms(settings):
 
 class Played:
     def __init__(
-        self, folder, costs=step_ms, changes=lambda task: {}, noise=0.0, seed=0, done=None, device="cuda", **content
+        self,
+        folder,
+        costs=step_ms,
+        changes=lambda task: {},
+        noise=0.0,
+        seed=0,
+        done=None,
+        device="cuda",
+        start_s=1,
+        **content,
     ):
+        self._waiting, self._start_s, self.starts = None, start_s, 0
         self.tasks, self.rows, self.seconds = [], dict(done or {}), 0
         self._costs, self._noise, self._random = costs, noise, random.Random(seed)
         sweep = freedom.for_tuning(spec.load({"command": "python -c pass"} | content, {}))
@@ -32,15 +44,18 @@ class Played:
         plan = Tune(sweep, device, store.folder, self.rows, lambda: sweep.budget_seconds - self.seconds)
         while task := plan.next():
             row = self._row(task) | changes(task)
-            if task.steps:
-                own = random.Random(task.repeat)
-                curve = [own.gauss(2, 0.1) for _ in range(task.steps)]
-                tuning.add_losses(store, row, task.changes, [loss + row.get("offset", 0) for loss in curve])
+            if row["trial_s"] > task.budget_s:
+                row |= {"status": "timeout", "samples_per_s": None, "error": "Stopped.", "trial_s": task.budget_s}
+            self._waiting = task.point if task.stays and row["status"] in ("ok", "skipped") else None
+            if task.steps and row["status"] in ("ok", "verified"):
+                own = random.Random(task.seed)
+                curve = [own.gauss(2, 0.1) for _ in range(60 if task.steps == ENOUGH else task.steps)]
+                tuning.add_losses(store, row, task.changes, task.seed, [loss + row.get("offset", 0) for loss in curve])
             self.tasks.append(task)
             self.rows[task.name], self.seconds = row, self.seconds + row["trial_s"]
             plan.tell(task, row)
         self.recipe = plan.recipe
-        self.reasons = {next(iter(each["settings"])): each["reason"] for each in plan.recipe.rejected}
+        self.reasons = {next(iter(each["settings"])): each["reason"] for each in getattr(plan.recipe, "rejected", [])}
 
     def _row(self, task):
         settings = OWN | {name: value for name, value in task.point.settings.items() if value is not None}
@@ -51,9 +66,19 @@ class Played:
         row |= {"kernel_ms": kernels, "wait_ms": loading, "load_ms": 40, "load_cpu_ms": 40, "epoch_samples": 5e4}
         row |= {"dataset_samples": 5e4}
         row |= {"trial": task.name, "point": task.point.id, "repeat": task.repeat, "flags": task.role or ""}
-        row |= {"trial_s": 5, "startup_s": 3 if settings["cache"] == "device" else 1, "tokens_per_s": None}
-        row |= {"warmup_steps": 5, "window_steps": 55, "dataset": "Made"}
+        row |= {
+            "warmup_steps": 5,
+            "window_steps": int(1000 * (task.measure or Measure()).min_seconds / step),
+            "dataset": "Made",
+        }
+        filling_s, waiting = 2 * (settings["cache"] == "device"), self._waiting
+        if task.continues and waiting and share_a_process(task.point.settings, waiting.settings):
+            begin = {"switch_s": filling_s * (waiting.settings["cache"] != "device"), "startup_s": None}
+        else:
+            begin, self.starts = {"switch_s": None, "startup_s": self._start_s + filling_s}, self.starts + 1
+        stepped = 60 * bool(task.steps) + (task.role != "verify") * (5 + row["window_steps"])
+        row |= begin | {"trial_s": sum(filter(None, begin.values())) + stepped * step / 1000 + task.probe}
         row["status"], row["error"] = _verdict(task, Outcome("ok"))
-        if task.steps:
+        if task.role == "verify":
             row["samples_per_s"] = row["step_ms"] = None
         return row | {"batches_checksum": "0", "repeated_samples": 0}

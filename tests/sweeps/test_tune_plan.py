@@ -19,7 +19,8 @@ def test_it_follows_the_diagnosis_from_one_limit_to_the_next(tmp_path):
     assert recipe.gain == pytest.approx(56 / 5) and recipe.pairs == 3
     assert recipe.levers[0]["share"] == pytest.approx(math.log(56 / 16) / math.log(56 / 5))
     assert (recipe.startup_added_s, recipe.payback_steps) == (2, math.ceil(2 / 0.051))
-    assert [task.point.id == recipe.point for task in played.tasks[-6:]] == [False, True, True, False, False, True]
+    assert [task.point.id == recipe.point for task in played.tasks[-6:]] == [True, False, False, True, True, False]
+    assert played.starts == 3 + 6  # the looks before, with and after cudnn.benchmark; and the pairs
 
 
 def overlapping(python_ms, load_ms=0):
@@ -141,7 +142,9 @@ def test_the_interval_holds_the_true_gain_though_the_looks_were_noisy(tmp_path):
     held = 0
     for seed in range(30):
         played = Played(tmp_path / str(seed), noise=0.1, seed=seed)
-        truth = 56 / sum(step_ms(played.tasks[-1].point.settings))
+        truth = 56 / sum(
+            step_ms(next(task.point for task in played.tasks if task.point.id == played.recipe.point).settings)
+        )
         held += played.recipe.gain_low <= truth <= played.recipe.gain_high
     assert held >= 26
 
@@ -174,11 +177,34 @@ def test_the_batch_changes_only_if_that_is_allowed_and_then_with_a_caution(tmp_p
 
 
 def test_the_proof_fits_in_the_budget_and_a_second_run_goes_on(tmp_path):
-    short = Played(tmp_path, budget_seconds=75)
-    assert short.seconds <= 75 and short.recipe.settings == {"cache": "device"} and short.recipe.untried
+    short = Played(tmp_path, budget_seconds=40)
+    assert short.seconds <= 40 and short.recipe.settings == {"cache": "device"} and short.recipe.untried
     longer = Played(tmp_path, done=short.rows, budget_seconds=short.recipe.budget_needed_s)
     assert len(longer.recipe.settings) == 3 and not {task.name for task in longer.tasks} & set(short.rows)
     assert Played(tmp_path, done=longer.rows).tasks == []
+
+
+@pytest.mark.parametrize("budget", [100, 120, 300])
+def test_a_script_that_is_slow_to_start_is_started_seldom(tmp_path, budget):
+    played = Played(tmp_path, start_s=15, budget_seconds=budget, forbid="cudnn_benchmark")
+    assert played.recipe.settings and played.recipe.pairs == 3 and played.seconds <= budget
+    assert played.starts == (7 if budget == 300 else 3) and (budget < 120 or len(played.recipe.settings) == 3)
+
+
+@pytest.mark.parametrize("hanging", ["first", "try", "pair", "fused_optimizer", "cuda_graphs"])
+def test_a_script_that_hangs_does_not_overrun_the_budget(tmp_path, hanging):
+    def changes(task):
+        return {"trial_s": 1e6} if task.tag.startswith(hanging) or task.point.settings.get(hanging) else {}
+
+    played = Played(tmp_path, changes=changes)
+    assert played.seconds <= 300
+    assert bool(played.recipe and played.recipe.settings) == (hanging in ("fused_optimizer", "cuda_graphs"))
+
+
+def test_a_gain_that_is_only_the_hosts_drift_is_measured_again_and_dropped(tmp_path):
+    played = Played(tmp_path, lambda _: (0, 5, 5), lambda task: {"samples_per_s": 2950} if task.tag == "first" else {})
+    assert any(task.tag.startswith("again") for task in played.tasks)
+    assert not any(task.tag.startswith("pair") for task in played.tasks)
 
 
 def test_a_cold_first_trial_does_not_end_the_tuning(tmp_path):
@@ -233,7 +259,7 @@ def test_a_lever_that_slows_validation_by_more_than_it_saves_is_not_kept(tmp_pat
 @pytest.mark.parametrize("steps", [1000, 100_000])
 def test_nor_is_one_that_does_not_pay_back_within_the_run(tmp_path, steps):
     def changes(task):
-        return {"startup_s": 40} if task.point.settings["cuda_graphs"] else {}
+        return {"switch_s" if task.continues else "startup_s": 40} if task.point.settings["cuda_graphs"] else {}
 
     played = Played(tmp_path, changes=changes, steps=steps)
     assert ("cuda_graphs" in played.recipe.settings) == (steps > 1000)

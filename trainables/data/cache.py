@@ -36,12 +36,12 @@ class _Cache:
         self._axis, self._training, self._place = axis, training, place
 
     def serve(self, _: DataLoader[Any], loader: DataLoader[Any]) -> Feed | None:
-        """A dataset is read if it comes before the training begins, and else when it comes for the second time."""
+        """A dataset is read if it comes before the first step ends, and else when it comes for the second time."""
         kind = loader.collate_fn is default_collate, bool(loader.num_workers), loader.persistent_workers
         entry = next((each for each in self.entries if each.dataset is loader.dataset and each.kind == kind), None)
         is_new, entry = entry is None, entry or _Entry(loader.dataset, kind)
         self.entries[:] = [*[each for each in self.entries if each is not entry][1 - _MOST :], entry]
-        if entry.is_refused or (is_new and self._training.steps.has_begun):
+        if entry.is_refused or (is_new and self._training.tally.count):
             return None
         try:
             self._renew(entry, loader)

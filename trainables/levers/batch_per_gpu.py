@@ -48,4 +48,4 @@ def _resize(loader: Any, size: int) -> int:
     return size
 
 
-LEVER = Lever(Stage.DATA, Promise.ALLOWED, install, is_live=False)
+LEVER = Lever(Stage.DATA, Promise.ALLOWED, install)

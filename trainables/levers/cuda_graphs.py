@@ -92,7 +92,8 @@ def _add(model: Model, notes: _Notes, inner: Call, arguments: Any, state: Snapsh
     acting = set(model.tally.acting)
     model.tally.acting.clear()
     try:
-        kind.captures.append(Capture(model, inner, arguments, state))
+        with model.tally.preparing():
+            kind.captures.append(Capture(model, inner, arguments, state))
         kind.inside = set(model.tally.acting)
     finally:
         model.tally.acting = acting

@@ -26,4 +26,4 @@ def can_act(training: Training) -> bool:
 
 
 # cuDNN keeps its choices for the life of a process.
-LEVER = Lever(Stage.PROCESS, Promise.ROUNDING, install, observe, can_act, is_live=False)
+LEVER = Lever(Stage.PROCESS, Promise.ROUNDING, install, observe, can_act)

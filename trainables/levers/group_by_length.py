@@ -59,4 +59,4 @@ def install(training: Training, on: bool, patches: Patches) -> None:
         patches.add(training.loaders.on_iterate, regroup)
 
 
-LEVER = Lever(Stage.DATA, Promise.ALLOWED, install, is_live=False)
+LEVER = Lever(Stage.DATA, Promise.ALLOWED, install)

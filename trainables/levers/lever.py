@@ -33,7 +33,6 @@ class Lever:
             the training's tally each step in which it acts, and why it steps aside.
         observe: the value that the script has chosen itself, or None if there is nothing for the lever to act on.
         can_act: `tune` spends no trial on a lever for which this is false.
-        is_live: whether it has its full effect when it is put into a training that has begun.
     """
 
     stage: Stage
@@ -41,7 +40,6 @@ class Lever:
     install: Callable[[Training, Any, Patches], None]
     observe: Callable[[Training], Any] = lambda training: None
     can_act: Callable[[Training], bool] = lambda training: True
-    is_live: bool = True
 
 
 def standing(training: Training, axis: str, patches: Patches) -> None:

@@ -36,6 +36,10 @@ class Counting:
         steps.on_unseen.append(self._ledger.forget)
         steps.on_update.append(self._after_update)
 
+    def begin_anew(self) -> None:
+        self.dtypes, self.is_compiled = set(), False
+        self.losses.clear()
+
     def _after_update(self, optimizer: Any) -> None:
         self._ledger.apply()
         if (overflow := optimizer.__dict__.get("found_inf")) is not None:  # a fused one skips steps on the device
@@ -47,7 +51,7 @@ class Counting:
             iterations.settle()
         elif iterations.fetched:
             iterations.turn, iterations.fetched = iterations.turn + 1, False
-        if iterations.steps < 2:
+        if iterations.steps < iterations.origin + 2:
             self._study_loss(tensors)
         if iterations.steps >= self._next_loss:
             self._next_loss, loss = iterations.steps + 8, tensors[0] if type(tensors) is tuple else tensors

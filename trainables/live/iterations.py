@@ -58,6 +58,7 @@ class Iterations:
         self.pauses: list[Pause] = []
         self.wait, self.first = 0.0, False  # of the step in progress
         self.steps = self.turn = 0  # a turn ends with a backward pass that follows a fetch
+        self.origin = 0  # the steps before this trial, where a process hosts several
         self.fetched = False
         self._last_eval_step = -2
 

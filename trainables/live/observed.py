@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from scalesweep.trainables import levers
-from scalesweep.trainables.hooks.patcher import Function, around
+from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers import batched_fetch, precision
 from scalesweep.trainables.levers.compile import graphs_compiled, is_scripts_own
 from scalesweep.trainables.live import read_loss
@@ -19,12 +19,14 @@ _OF_THE_LOADER = (*LOADER_ATTRIBUTES, "data", "cache")
 
 
 class Observed:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, patches: Patches) -> None:
         self._run, self._job, self._levers = run, run.job, levers.declared()
+        self.flags: list[str] = []
         self._early: dict[str, Any] = {}  # what may be on only while a step runs
         self._graphed_steps: set[int] = set()
         self._compiled: list[int] = []  # graphs so far, after each early step
-        run.counting.on_first_backward.append(lambda: self._early.update(detect_anomaly=torch.is_anomaly_enabled()))
+        (at_first := Patches()).add(run.steps.around_backward, self._note_anomaly)
+        run.after_step[1].append(at_first.close)
         run.after_step[1].append(lambda: self._require_acting(_OF_THE_LOADER))
         run.after_step[_SETTLING].append(lambda: self._require_acting(self._levers))
         for step in range(1, 7):
@@ -32,7 +34,11 @@ class Observed:
         if self._job.command and self._job.asked("read_loss") is not None:
             run.after_step[2].append(lambda: read_loss.count(run, self._early))
         if self._job.device == "cuda":
-            around(torch.cuda.CUDAGraph, "replay")(self._replay)
+            patches.around(torch.cuda.CUDAGraph, "replay")(self._replay)
+
+    def _note_anomaly(self, backward: Function, *args: Any, **kwargs: Any) -> None:
+        self._early.setdefault("detect_anomaly", torch.is_anomaly_enabled())
+        backward(*args, **kwargs)
 
     def _replay(self, original: Function, graph: Any) -> None:
         self._graphed_steps.add(self._run.iterations.steps)
@@ -40,8 +46,8 @@ class Observed:
 
     def _count_compiled(self) -> None:
         self._compiled.append(graphs_compiled())
-        if len(set(self._compiled)) > 4 and "recompiles" not in self._run.flags:
-            self._run.flags.append("recompiles")
+        if len(set(self._compiled)) > 4 and "recompiles" not in self.flags:
+            self.flags.append("recompiles")
 
     def _require_acting(self, axes: Any) -> None:
         """A trial whose lever has stepped aside need not be timed."""
@@ -70,7 +76,7 @@ class Observed:
                 continue
             if actual is not None:
                 self._refuse(axis, asked, actual)
-            self._run.flags.append(f"no_effect:{axis}")
+            self.flags.append(f"no_effect:{axis}")
         for name, value in job.variables.items():
             if os.environ.get(name) != value:
                 raise Unsupported(f"The training sets {name} itself, over the point's value. Remove that, or the axis.")
@@ -88,7 +94,7 @@ class Observed:
 
     def _is_acting(self, axis: str) -> bool:
         training = self._run.training
-        return training.tally.steps[axis] > max(0, training.steps.count - _SETTLING) / 2
+        return training.tally.steps[axis] > max(0, training.tally.count - _SETTLING) / 2
 
     def _actual(self, axis: str) -> Any:
         """None where there is nothing for the axis to act on."""
@@ -140,7 +146,7 @@ class Observed:
             case "group_by_length" | "compress_gradients":  # a script's own sampler or hook may do it, unseen
                 return None if self._job.asked(axis) is None else False
             case "cuda_graphs":
-                return len(self._graphed_steps) > run.iterations.steps / 2
+                return len(self._graphed_steps) > run.training.tally.count / 2
             case "compile":  # an optimizer may be all that was compiled
                 models = run.trained()
                 is_models = not models or run.counting.is_compiled or any(map(is_scripts_own, models))

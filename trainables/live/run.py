@@ -35,7 +35,7 @@ class Run:
         self.figures: dict[str, Any] = {}
         self.origins: dict[str, Site | None] = {}  # by kind of finding: the first line that asked for it
         self.after_step: defaultdict[int, list[Callable[[], Any]]] = defaultdict(list)  # by step, from 1 to 8
-        self.experiment: Iterator[None] | None = None  # advanced after each step, in place of timing it
+        self.experiment: Iterator[Report | None] | None = None  # advanced in place of timing; a report ends the trial
 
     def trained(self) -> list[Model]:
         called = {each.model for each in self.ledger.called}

@@ -59,9 +59,8 @@ class Tap:
         self._is_map = not isinstance(loader.dataset, IterableDataset)
         self._left: int | None = None  # batches until the epoch's end, once the source has been restarted
         self.given = 0
-        settings = {"data": "loader"} | {axis: getattr(self.loader, name) for axis, name in LOADER_ATTRIBUTES.items()}
         hash(identity := weakref.ref(loader))  # a reference can be hashed later only if it was while alive
-        self.record = Iteration(identity, settings, length_of(self.loader), weakref.ref(self), origins.here())
+        self.record = Iteration(identity, self._settings(), length_of(self.loader), weakref.ref(self), origins.here())
         if is_first := self._iterations.first_fetch is None:
             taps.on_first_iteration()
             self._iterations.first_fetch = monotonic()
@@ -72,6 +71,9 @@ class Tap:
             activity.wait += _held_up(began)
         elif is_first:  # reading the dataset is start-up, not the first step
             self._iterations.first_fetch = monotonic()
+
+    def _settings(self) -> dict[str, Any]:
+        return {"data": "loader"} | {axis: getattr(self.loader, name) for axis, name in LOADER_ATTRIBUTES.items()}
 
     def __iter__(self) -> "Tap":
         return self
@@ -131,6 +133,15 @@ class Tap:
         if isinstance(source, Feed):
             source.settings.setdefault("data", "loader")
             self.record.settings, self.record.length = source.settings, length_of(source)
+        else:
+            self.record.settings = self._settings()
+
+    def renew(self) -> None:
+        """Goes on with the levers that are in now. The training still gets an epoch of its usual length."""
+        self.close()
+        self.open()
+        self._left = self.record.length if self.given <= (self.record.length or 0) else None
+        self._iterations.first = True
 
     def close(self) -> None:
         """Ends the workers."""

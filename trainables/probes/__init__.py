@@ -6,7 +6,7 @@ The training cannot be asked to step. So an experiment is a generator, and each 
 from collections.abc import Iterator
 from typing import Any
 
-from scalesweep.trainables.live import reporting
+from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes import buckets, costs, epochs, experiments, isolation, kernels, lines
 from scalesweep.trainables.probes.collector import Collector
@@ -16,23 +16,24 @@ from scalesweep.trainables.vocabulary.job import LOOK, Report
 
 def diagnose(run: Run, report: Report, collector: Collector | None) -> Iterator[None]:
     """Sends each finding at once, since a script may end, or refuse a replayed batch, at any step."""
-    for finding in _findings(run, report, collector):
-        if finding is None:
-            yield
-        else:
-            report.figures |= finding
-            run.send(report)
-    report.final = True
-    run.send(report)
-    reporting.await_kill()
+    with Patches() as patches:
+        for finding in _findings(run, report, collector, patches):
+            if finding is None:
+                yield
+            else:
+                report.figures |= finding
+                run.send(report)
 
 
-def _findings(run: Run, report: Report, collector: Collector | None) -> Iterator[dict[str, Any] | None]:
+def _findings(
+    run: Run, report: Report, collector: Collector | None, patches: Patches
+) -> Iterator[dict[str, Any] | None]:
     device, figures, look = run.clock.device, report.figures, run.job.kind == LOOK
     stopwatch, replay = Stopwatch(run, figures["step_ms"] / 1000), None
     for optimizer in run.steps.stepped:  # the same few batches, or no exchange, must not lead the weights astray
         for group in optimizer.param_groups:
             if group.get("lr") is not None:
+                patches.callback(group.update, lr=group["lr"])
                 group["lr"] = group["lr"] * 0
 
     cures: experiments.Cures = {}
@@ -41,13 +42,13 @@ def _findings(run: Run, report: Report, collector: Collector | None) -> Iterator
         report.flags += run.flags
         yield {}
     if not run.ledger.by_inputs:
-        run.taps.replay = replay = Replay()
+        patches.set(run.taps, "replay", replay := Replay())
         yield None  # in which it takes its batches
         yield {"replay_host_ms": (yield from stopwatch.time_ms(replay.count()))}
     if not look and device.type == "cuda":
         yield {"kernel_ms": (yield from kernels.on_card(run, stopwatch.step_s, replay.count() if replay else 8))}
     elif not look and not replay:
-        yield {"kernel_ms": (yield from kernels.on_cpu(run, stopwatch))}
+        yield {"kernel_ms": (yield from kernels.on_cpu(run, stopwatch, patches))}
     if replay:
         moved = device.type == "cuda" and replay.move(device)
         placed = (yield from stopwatch.time_ms(replay.count())) if moved else figures["replay_host_ms"]
@@ -66,6 +67,8 @@ def _findings(run: Run, report: Report, collector: Collector | None) -> Iterator
         found = yield from epochs.pauses(run, figures)
         lines.place_pauses(run, report.profile)
         yield found
+    if run.job.continues:
+        return
     if device.type == "cuda":
         yield {"matmul_tflop_per_s": costs.matmul_rate(run, figures["precision"])}
     yield {}
@@ -84,7 +87,7 @@ def _without_exchange(
     count = replay.count() if replay else 1
     if not replay:
         yield {"replay_device_ms": (yield from stopwatch.time_ms(count))}
-    if isolation.isolate(run, replay):
+    if not run.job.continues and isolation.isolate(run, replay):  # which cannot be undone
         alone = yield from stopwatch.time_ms(count)
         again = (yield from stopwatch.time_ms(count)) if run.ledger.cards == 1 else alone
         yield {"replay_alone_ms": alone, "replay_again_ms": again}

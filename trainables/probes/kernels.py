@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.profiler import profile  # torch.profiler's would take a second to import the compiler
 
-from scalesweep.trainables.hooks.patcher import Function
+from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes.replay import Stopwatch
 
@@ -52,7 +52,7 @@ def _pass(steps: int) -> Generator[None, None, None]:
         yield
 
 
-def on_cpu(run: Run, stopwatch: Stopwatch) -> Generator[None, None, float | None]:
+def on_cpu(run: Run, stopwatch: Stopwatch, patches: Patches) -> Generator[None, None, float | None]:
     """Milliseconds in the models, backward passes and optimizers, for a script whose batches cannot be replayed."""
     spent = 0.0
     timing = False
@@ -70,11 +70,11 @@ def on_cpu(run: Run, stopwatch: Stopwatch) -> Generator[None, None, float | None
 
         return call
 
-    run.steps.around_backward.append(lambda backward, *args, **kwargs: timed(backward)(*args, **kwargs))
+    patches.add(run.steps.around_backward, lambda backward, *args, **kwargs: timed(backward)(*args, **kwargs))
     for model in run.models.all:
-        model.call = timed(model.call)
+        patches.set(model, "call", timed(model.call))
     for optimizer in run.steps.stepped:
-        optimizer.step = timed(optimizer.step)  # type: ignore[method-assign]
+        patches.set(optimizer, "step", timed(optimizer.step))
     steps = stopwatch.length()
     yield
     spent = 0

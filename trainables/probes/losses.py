@@ -1,14 +1,17 @@
-"""The verifying trial: a fixed number of steps, from a given seed, whose losses and batches are noted.
+"""Verifying: a fixed number of steps, from a given seed, whose losses and batches are noted.
 
 Each batch and each step gets a seed of its own. So a lever that draws random numbers in another order, or in another
 process, still trains on the same samples with the same augmentation.
 """
 
 import itertools
+import operator
 import random
+import statistics
+import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +19,28 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 
-from scalesweep.trainables.hooks.patcher import Function, after_import, around, assign
-from scalesweep.trainables.live import reporting
+from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.live.iterations import Iteration
-from scalesweep.trainables.live.observed import Observed
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import Tap
 from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.loaders import Internal
-from scalesweep.trainables.vocabulary.job import Report
+from scalesweep.trainables.vocabulary.job import ENOUGH, Report, enough_steps
 
 _SHARED = "workers_share_seed"
+_AUDIT_EVERY = 16  # steps
 
 
-def verify(run: Run, observed: Observed) -> None:
-    _shift_seeds(run.job.seed)
-    _seed_batches(run)
-    run.experiment = _Notes(run).take(observed)
+def verify(run: Run) -> Generator[None, None, Report]:
+    """Call it before the script begins. Afterwards the script draws its numbers as it would have."""
+    patches = Patches()
+    _shift_seeds(run.job.seed, patches)
+    _seed_batches(run, patches)
+    patches.set(run.training, "audit_every", _AUDIT_EVERY)
+    return _Notes(run, patches).take()
 
 
-def _shift_seeds(by: int) -> None:
+def _shift_seeds(by: int, patches: Patches) -> None:
     """A script that fixes its own seed must differ from seed to seed too."""
 
     def shifted(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -45,19 +50,19 @@ def _shift_seeds(by: int) -> None:
     def generator(original: Function, seed: Any = None) -> Any:
         return original(random.getrandbits(32) if seed is None else seed)
 
-    @after_import("numpy.random")
+    @patches.after_import("numpy.random")
     def numpy(module: Any) -> None:
         module.seed(by)
-        around(module, "seed")(shifted)
-        around(module, "default_rng")(generator)
+        patches.around(module, "seed")(shifted)
+        patches.around(module, "default_rng")(generator)
 
     torch.manual_seed(by)
     random.seed(by)
     for owner, name in ((torch, "manual_seed"), (torch.random, "manual_seed"), (random, "seed")):
-        around(owner, name)(shifted)
+        patches.around(owner, name)(shifted)
 
 
-def _seed_batches(run: Run) -> None:
+def _seed_batches(run: Run, patches: Patches) -> None:
     seed, plain = run.job.seed, vars(DataLoader)["_index_sampler"].fget
 
     class Seeded:
@@ -96,26 +101,26 @@ def _seed_batches(run: Run) -> None:
                     Path(run.setup.mailbox, f"stream-{run.setup.rank}.{name}.{state}-{worker.id}").touch()
         return batch
 
-    assign(DataLoader, "_index_sampler", property(sampler))
+    patches.set(DataLoader, "_index_sampler", property(sampler))
     for fetcher in (_MapDatasetFetcher, _IterableDatasetFetcher):
-        around(fetcher, "fetch")(fetch)
+        patches.around(fetcher, "fetch")(fetch)
 
 
 class _Notes:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, patches: Patches) -> None:
+        self._run, self._patches = run, patches
         self._losses: list[torch.Tensor] = []  # of the step in progress
         self._batches: defaultdict[Iteration, list[list[int]]] = defaultdict(list)  # a checksum of each sample
         self._scaled: tuple[Any, Any] = None, None
         self._dataset: str | None = None  # the training's class of it
-        run.steps.around_backward.append(self._note_loss)
+        patches.add(run.steps.around_backward, self._note_loss)
 
-        @around(torch.amp.GradScaler, "scale")
+        @patches.around(torch.amp.GradScaler, "scale")
         def scale(original: Function, scaler: Any, loss: Any) -> Any:
             self._scaled = original(scaler, loss), loss
             return self._scaled[0]
 
-        @around(Tap, "fetch")
+        @patches.around(Tap, "fetch")
         def fetch(original: Function, tap: Tap) -> Any:
             batch, size = original(tap)
             self._batches[tap.record].append(batches.checksums(batch, size))
@@ -126,26 +131,27 @@ class _Notes:
             self._losses.append((self._scaled[1] if root is self._scaled[0] else root).detach().float().mean())
         backward(tensors, *args, **kwargs)
 
-    def take(self, observed: Observed) -> Iterator[None]:
-        run, curve = self._run, []
+    def take(self) -> Generator[None, None, Report]:
+        run, curve, ends = self._run, [], []
         del self._losses[: -run.steps.last_backwards]  # where no optimizer is seen, the first steps are not either
         if (loader := run.iterations.loader()) is not None:
             self._dataset = type(loader.dataset).__qualname__
         while True:
             curve.append(sum(loss.item() for loss in self._losses))
             self._losses.clear()
-            if len(curve) == run.job.steps:
+            ends.append(time.monotonic())
+            step_s = statistics.median(map(operator.sub, ends[1:], ends)) if len(ends) > 1 else 1
+            if len(curve) >= (enough_steps(max(step_s, 1e-6)) if run.job.steps == ENOUGH else run.job.steps):
                 break
             number = chance.seed(run.job.seed, "step", len(curve))
             if run.clock.device.type == "cuda":
                 torch.cuda.manual_seed(number)
             yield
-        figures = reporting.describe(run.clock.device) | observed.settings() | self._samples()
-        figures |= {"audits": len(run.training.audited), "step_error": max(run.training.audited, default=None)}
+        self._patches.close()
+        figures = {"audits": len(run.training.audited), "step_error": max(run.training.audited, default=None)}
         streams = [each.name.rpartition("-")[0] for each in Path(run.setup.mailbox).glob("stream-*")]
-        flags = [*run.flags, _SHARED] if len(set(streams)) < len(streams) else run.flags
-        run.send(Report(run.rank, figures=figures, flags=flags, losses=curve, gpus=run.ledger.cards))
-        reporting.await_kill()
+        flags = [_SHARED] if len(set(streams)) < len(streams) else []
+        return Report(run.rank, figures=figures | self._samples(), flags=flags, losses=curve)
 
     def _samples(self) -> dict[str, Any]:
         epochs = [[row for batch in each for row in batch] for source, each in self._batches.items() if source.training]

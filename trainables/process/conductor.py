@@ -1,8 +1,13 @@
-"""Conducts one rank's trial: puts the point's levers in, times the steps, runs the probes, and reports."""
+"""Conducts one rank's trial: puts the point's levers in, times the steps, runs the probes, and reports.
+
+A rank that stays is then sent another trial, for which it switches the levers and does all that again.
+"""
 
 import functools
+import itertools
 import os
 import time
+from collections.abc import Generator, Iterator
 from multiprocessing.connection import Client
 from typing import Any
 
@@ -34,7 +39,6 @@ from scalesweep.trainables.vocabulary.job import (
 )
 
 _EARLY = 8  # steps in which there may be more to do than to count
-_VERIFIED_EVERY = 16  # steps
 
 
 class Conductor:
@@ -42,36 +46,40 @@ class Conductor:
         """Applies the point's settings. Nothing is counted before `watch`."""
         self.run = run = Run(setup)
         self._job, self._patches = setup.job, Patches()  # which stay until the rank is killed
+        self._board, self._own = levers.Switchboard(run.training), Patches()  # the latter end with each trial
+        self._number = 0  # of the trial
+        self._verified = Report(run.rank)
         self._recorder: Recorder | None = None
         self._began, self._born = 0.0, time.monotonic()
         self._saved = False
-        self._started = 0, 0.0  # an early step, and the time from the import of torch to its end
+        self._started = 0, 0.0  # an early step, and the time to its end from the import of torch, or the switch
+        self._prepared_s = 0.0  # of the levers' preparations, what has been seen
+        self._late_s = 0.0  # and what came after that step
         built_for = torch._C._cuda_getArchFlags() if setup.capability and torch.backends.cuda.is_built() else None
         if error := reporting.missing_kernels(setup.capability, built_for):
             run.abort(error)
-        self._observed, self._length = Observed(run), Length(run)
+        self._observed, self._length = Observed(run, self._own), Length(run)
         if self._job.profile:
             choices.watch(run)
             gradients.watch(run)
             lines.prepare()
         self._collector = collector.Collector(run) if self._job.profile else None
+        run.training.models.on_new.append(self._require_precision)
+        if "precision" in run.job.passed and run.job.settings["precision"] in ("fp32", "tf32"):
+            # Few scripts' own fp32 turns off the TF32 that PyTorch's convolutions use.
+            precision.switch_tf32(run.training, run.job.settings["precision"] == "tf32", self._patches)
         self._install()
-        if self._job.kind == VERIFY:
-            run.training.audit_every = _VERIFIED_EVERY
-            losses.verify(run, self._observed)
+        if self._job.steps:
+            run.experiment = self._verify(losses.verify(run))
 
     def _install(self) -> None:
-        run, job = self.run, self._job
+        job = self._job
         settings = job.applied()
         if "batch_per_gpu" in settings and (ONE_PROCESS in job.modes or job.settings["strategy"] == "dp"):
             settings["batch_per_gpu"] *= job.settings["gpus"]
         if job.settings["gpus"] == 1:
             settings.pop("sync_batchnorm", None)
-        run.training.models.on_new.append(self._require_precision)
-        if "precision" in job.passed and job.settings["precision"] in ("fp32", "tf32"):
-            # Few scripts' own fp32 turns off the TF32 that PyTorch's convolutions use.
-            precision.switch_tf32(run.training, job.settings["precision"] == "tf32", self._patches)
-        self._patches.enter_context(levers.installed(run.training, settings))
+        self._board.set(settings)
 
     def adopt(self, settings: dict[str, Any]) -> None:
         """They act as they will in the real training, on the axes that the point leaves open."""
@@ -112,19 +120,24 @@ class Conductor:
             self._recorder.rhythm = self.run.ledger.rhythm()
 
     def _on_step(self, skipped: bool) -> None:
-        iterations, recorder = self.run.iterations, self._recorder
+        iterations, recorder, tally = self.run.iterations, self._recorder, self.run.training.tally
         try:
             if iterations.activities:
                 iterations.settle()
             samples, tokens = self.run.ledger.close()
             wait, first = iterations.wait, iterations.first
             iterations.wait, iterations.first, iterations.steps = 0.0, False, iterations.steps + 1
-            if first or iterations.steps <= _EARLY or iterations.pauses or recorder is None:
+            is_early = iterations.steps <= iterations.origin + _EARLY
+            if first or is_early or iterations.pauses or recorder is None or tally.preparing_s != self._prepared_s:
                 recorder = self._attend()
                 if recorder is None:
                     return
             if verdict := recorder.step(samples, tokens, wait if wait > 0 else 0, first, skipped):
                 self._obey(verdict)
+        except Unsupported as error:
+            if self._job.settings["gpus"] > 1:  # the other ranks may be anywhere
+                self.run.abort(error)
+            self._end(reporting.failure(self.run.rank, error), may_stay=not self.run.experiment)
         except TrialError as error:
             self.run.abort(error)
 
@@ -133,15 +146,20 @@ class Conductor:
         run, iterations = self.run, self.run.iterations
         if iterations.steps == 1:
             self._begin()
-        if iterations.steps <= 4:
-            self._started = iterations.steps, time.monotonic() - self._born
-        for action in run.after_step.pop(iterations.steps, ()):
+        step, prepared_s = iterations.steps - iterations.origin, run.training.tally.preparing_s - self._prepared_s
+        self._prepared_s = run.training.tally.preparing_s
+        if step <= 4:
+            self._started = step, time.monotonic() - self._born
+        else:
+            self._late_s += prepared_s
+        for action in run.after_step.pop(step, ()):
             action()
         if run.experiment:
-            next(run.experiment)  # it ends by waiting to be killed
+            if (report := next(run.experiment, None)) is not None:
+                self._end(report)
             return None
         recorder = self._recorder or self._start_recorder()
-        if run.training.is_preparing and iterations.steps <= _EARLY:
+        if prepared_s or (run.training.is_preparing and step <= _EARLY):
             recorder.disturb()  # a step that held an audit or a capture is no true one
         run.training.is_preparing = False
         recorder.rhythm = run.ledger.rhythm()
@@ -179,13 +197,58 @@ class Conductor:
             return
         assert self._recorder
         report = self._complete(self._recorder.report())
-        report.final = not self._job.probe
-        run.send(report)  # the figure is safe now, whatever a probe does
-        if report.final:
-            reporting.await_kill()
         self._recorder, run.taps.drain = None, False
-        run.experiment = probes.diagnose(run, report, self._collector)
-        next(run.experiment)
+        if not self._job.probe:
+            self._end(report)
+            return
+        report.final = False
+        run.send(report)  # the figure is safe now, whatever a probe does
+        run.experiment = itertools.chain(probes.diagnose(run, report, self._collector), [report])
+        if next(run.experiment):
+            self._end(report)
+
+    def _verify(self, steps: Generator[None, None, Report]) -> Iterator[Report | None]:
+        run = self.run
+        self._verified = report = yield from steps
+        if self._job.kind == VERIFY:
+            report.figures |= reporting.describe(run.clock.device) | self._observed.settings()
+            report.flags, report.gpus = report.flags + run.flags + self._observed.flags, run.ledger.cards
+            yield report
+        self._time_anew()
+
+    def _end(self, report: Report, may_stay: bool = True) -> None:
+        run = self.run
+        report.final, report.stays = True, self._job.stays and may_stay and not run.peers.isolated
+        run.send(report)
+        if not report.stays:
+            reporting.await_kill()
+        self._number += 1
+        self._job = run.job = run.setup.await_job(self._number)
+        self._born, self._late_s, self._verified = time.monotonic(), 0.0, Report(run.rank)
+        run.iterations.origin, run.ledger.wasted, self._collector = run.iterations.steps, 0, None
+        run.send(Report(run.rank, "running"))
+        self._own.close()
+        run.after_step.clear()
+        run.training.begin_anew()
+        run.counting.begin_anew()
+        self._observed = Observed(run, self._own)
+        try:
+            self._install()
+            for model in run.models.all:
+                self._require_precision(model)
+            self._time_anew()
+        except Exception as error:
+            run.abort(error)
+
+    def _time_anew(self) -> None:
+        """From the next step on, with loaders that have been started again."""
+        run, iterations = self.run, self.run.iterations
+        run.experiment, run.taps.drain, self._recorder = None, False, None
+        for each in iterations.training:
+            if not each.is_over():
+                each.tap().renew()
+        run.clock.wait(run.clock.mark())
+        self._began, iterations.wait = time.monotonic(), 0.0
 
     def _complete(self, report: Report) -> Report:
         run = self.run
@@ -193,13 +256,16 @@ class Conductor:
             raise TrialError("No batch was fetched during the timed steps, so their samples are not known.")
         report.gpus = run.ledger.cards
         report.figures |= reporting.describe(run.clock.device) | self._observed.settings() | run.figures
+        report.figures, report.losses = report.figures | self._verified.figures, self._verified.losses
         report.figures["inert_axes"] = ",".join(self._observed.inert())
         report.figures["gradient_mib"] = sum(each.numel() * each.element_size() for each in run.weights()) / 2**20
         if self._job.command:
             report.figures |= self._length.figures(report.figures["epoch_steps"])
-            report.figures["import_s"] = self._born - run.setup.began
         steps, seconds = self._started
-        report.figures["startup_s"] = max(0.0, seconds - steps * report.figures["step_ms"] / 1000)
+        seconds = max(0.0, seconds - steps * report.figures["step_ms"] / 1000) + self._late_s
+        report.figures["switch_s" if self._number else "startup_s"] = seconds
+        if self._job.command and not self._number:
+            report.figures["import_s"] = self._born - run.setup.began
         overflows = [bool(overflow) for overflow in run.training.overflows][len(run.training.overflows) // 2 :]
         raised = {
             "nonfinite_loss": not all(loss.isfinite() for loss in run.counting.losses),
@@ -207,5 +273,6 @@ class Conductor:
             "skipped_batches": run.ledger.wasted > 0,
             "unused_parameters": FIND_UNUSED in self._job.modes,
         }
-        report.flags += run.flags + [flag for flag, is_raised in raised.items() if is_raised]
+        report.flags += run.flags + self._observed.flags + self._verified.flags
+        report.flags += [flag for flag, is_raised in raised.items() if is_raised]
         return report

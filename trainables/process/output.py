@@ -44,6 +44,9 @@ class Output:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _KEPT_BYTES))
             return file.read().decode(errors="replace")
 
+    def clear(self) -> None:
+        os.ftruncate(self._file, 0)
+
     def close(self) -> None:
         for descriptor in (self._file, *(self._terminal or ())):
             os.close(descriptor)

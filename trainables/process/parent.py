@@ -26,17 +26,27 @@ def serve(connection: Connection) -> None:
     gc.freeze()  # or each fork's first full collection would copy, and walk, all of torch
     gc.enable()
     connection.send("ready")
-    while True:
-        supervisor = Supervisor(*connection.recv())
-        try:
-            state = None
-            while not supervisor.meters.serve([connection], _POLL_SECONDS):
-                if not state and (state := supervisor.poll()):
-                    connection.send(state)
-            connection.recv()
-        finally:
-            result = supervisor.stop()
-        connection.send(result)
+    waiting: Supervisor | None = None  # whose ranks have stayed
+    try:
+        while True:
+            order, supervisor, waiting = connection.recv(), waiting, None
+            if supervisor and not supervisor.go_on(*order):
+                supervisor.close()
+                supervisor = None
+            supervisor = supervisor or Supervisor(*order)
+            try:
+                state = None
+                while not supervisor.meters.serve([connection], _POLL_SECONDS):
+                    if not state and (state := supervisor.poll()):
+                        connection.send(state)
+                connection.recv()
+            finally:
+                result = supervisor.stop()
+                waiting = supervisor if supervisor.stays() else None
+            connection.send(result)
+    finally:
+        if waiting:
+            waiting.close()
 
 
 def main() -> None:

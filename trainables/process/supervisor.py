@@ -9,6 +9,7 @@ import signal
 import sysconfig
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -30,25 +31,48 @@ _SAMPLER = shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scri
 
 class Supervisor:
     def __init__(self, job: Job, node_share: NodeShare) -> None:
-        self._job, self._node_share, self._began = job, node_share, time.time()
+        self._node_share, self._began = node_share, time.time()
         self._mailbox = Path(tempfile.mkdtemp(prefix="scalesweep-"))
         # Apart from the mailbox, since what is written by way of that is not put back.
         self._scratch = tempfile.TemporaryDirectory(prefix="scalesweep-", ignore_cleanup_errors=True)
         self._cards, self._cores = CardWatch(node_share.cards), CoreWatch()
         self._free_memory, self._oom_kills = limits.memory()[0], host.oom_kills()
-        self._deadline = time.monotonic() + min(job.measure.timeout_seconds, job.budget_s)
-        self._next_look = 0.0
-        self._reports: dict[str, Report] = {}
-        self._versions: dict[str, tuple[int, int]] = {}
-        self._faults: list[Report] = []
+        self._next_look, self._number = 0.0, 0
+        self._await(job)
         self.meters = Meters(self._mailbox, job.measure)
         self._shield = Shield(job, self._mailbox) if job.command and not job.side_effects else None
         oldest = min(filter(None, map(capability, node_share.cards)), default=None)
-        setup = RankSetup(
+        self._setup = setup = RankSetup(
             job, node_share, 0, str(self._mailbox), self._shield.backups if self._shield else None, _SAMPLER, oldest
         )
         self._ranks, self._outputs = launch(setup, self._shield, Path(self._scratch.name))
         self._first_rank = min(self._ranks.values())
+
+    def _await(self, job: Job) -> None:
+        self._job, self._deadline = job, time.monotonic() + min(job.measure.timeout_seconds, job.budget_s)
+        self._reports: dict[str, Report] = {}
+        self._versions: dict[str, tuple[int, int]] = {}
+        self._faults: list[Report] = []
+
+    def stays(self) -> bool:
+        """Whether all ranks wait for another trial. Without an overlay, their files must be put back now."""
+        waiting = sum(report.gpus for report in self._reports.values() if report.stays)
+        is_safe = self._node_share.nodes == 1 and not (self._shield and self._shield.backups)
+        return is_safe and waiting == self._job.settings["gpus"] and not self._faults
+
+    def go_on(self, job: Job, node_share: NodeShare) -> bool:
+        """Hands the waiting ranks this trial, if they can run it."""
+        if not (job.can_follow(self._job) and node_share.cards == self._node_share.cards):
+            return False
+        for name in self._reports:
+            (self._mailbox / name).unlink()
+        for output in self._outputs.values():
+            output.clear()
+        self._await(job)
+        self._number += 1
+        self.meters.measure, self.meters.stepped_s = job.measure, 0.0
+        replace(self._setup, job=job).post(self._number)
+        return True
 
     def poll(self) -> str | None:
         """'done', 'broken', or None while the ranks are at work."""
@@ -142,8 +166,10 @@ class Supervisor:
         return self._outputs[rank].text()
 
     def stop(self) -> NodeResult:
+        """Ranks that stay are left waiting."""
         self._read_reports()  # before the kill, which makes the last ranks to die report their peers' absence
-        _kill_descendants()
+        if not (stays := self.stays()):
+            _kill_descendants()
         reports = [report for report in self._reports.values() if report.status != "running"]
         measured = [report for report in reports if report.status == "ok"]
         window = measured[0].window if measured else (0, 0)
@@ -152,19 +178,24 @@ class Supervisor:
         figures, flags = figures | used | {"cards": ",".join(self._node_share.cards) or None}, flags + disturbed
         log = "".join(f"--- rank {number} ---\n{text}" for number in self._outputs if (text := self._log(number)))
         traces = Traces(self._mailbox, self._began)
+        if not stays:
+            self.close()
+        if self._shield and self._shield.backups:
+            flags.append("no_overlay")
+        if len(set(self._node_share.cards)) < len(self._node_share.cards):
+            flags.append("shared_card")
+        inputs = traces.inputs(self._shield is None, caches(self._job))
+        return NodeResult(reports + self._faults, log, host.describe() | figures, flags, inputs, self._number > 0)
+
+    def close(self) -> None:
+        _kill_descendants()
         self.meters.close()
         for output in self._outputs.values():
             output.close()
         if self._shield:
-            self._shield.close(traces)
-            if self._shield.backups:
-                flags.append("no_overlay")
+            self._shield.close(Traces(self._mailbox, self._began))
         shutil.rmtree(self._mailbox, ignore_errors=True)
         self._scratch.cleanup()
-        if len(set(self._node_share.cards)) < len(self._node_share.cards):
-            flags.append("shared_card")
-        inputs = traces.inputs(self._shield is None, caches(self._job))
-        return NodeResult(reports + self._faults, log, host.describe() | figures, flags, inputs)
 
 
 def _kill_descendants() -> None:

@@ -41,16 +41,17 @@ class Outcome:
     modes: tuple[str, ...] = ()  # how the ranks were started in the end
     too_large: bool = False  # a smaller batch might have worked
     inputs: Inputs = field(default_factory=Inputs)
-    losses: list[float] = field(default_factory=list)  # a verifying trial's, by step: the mean of its ranks'
+    losses: list[float] = field(default_factory=list)  # of the verified steps: the mean of its ranks'
     profiles: dict[int, dict[str, Any]] = field(default_factory=dict)  # by rank
     failed_on: str | None = None  # the host of the rank that failed first
 
 
 def run_trial(job: Job, nodes: Sequence[Runner], shares: Sequence[NodeShare]) -> Outcome:
-    """It starts again if the ranks need another mode, and once with a shorter window if the script ends too soon."""
-    began, inputs, flags = time.time(), Inputs(), list[str]()
+    """It starts again if the ranks need another mode, and with less to do if the script ends too soon."""
+    began, inputs, flags, budget_s = time.time(), Inputs(), list[str](), job.budget_s
     while True:
         results = _attempt(job, nodes, shares)
+        job = replace(job, budget_s=budget_s - (time.time() - began))
         for result in results:
             inputs |= result.inputs
         needed = next((report.mode for result in results for report in result.reports if report.mode), None)
@@ -58,6 +59,12 @@ def run_trial(job: Job, nodes: Sequence[Runner], shares: Sequence[NodeShare]) ->
             job = replace(job, modes=(*job.modes, needed))
             continue
         outcome = _combine(job, results)
+        if results[0].continued and outcome.status in ("failed", "oom"):  # the trials before may be to blame
+            job = replace(job, continues=False)
+            continue
+        if "stepped_s" in outcome.figures and job.steps and job.kind != VERIFY:
+            job = replace(job, steps=0)
+            continue
         seconds = outcome.figures.get("stepped_s", 0) / 3  # which leaves time for the probes
         if flags or seconds <= _LEAST_WINDOW_SECONDS:
             break
@@ -96,8 +103,8 @@ def _combine(job: Job, results: list[NodeResult]) -> Outcome:
         return Outcome("skipped", error, figures, log=log)
 
     figures = measured[0].figures | _known(figures)
+    losses = [sum(step) / len(step) for step in zip(*(report.losses for report in measured), strict=True)]
     if job.kind == VERIFY:
-        losses = [sum(step) / len(step) for step in zip(*(report.losses for report in measured), strict=True)]
         flags = list({flag: None for report in measured for flag in report.flags})
         return Outcome("ok", None, figures, flags, log=log, losses=losses)
     figures |= _rates(measured) | _card_figures(results) | _slowest(measured)
@@ -110,7 +117,7 @@ def _combine(job: Job, results: list[NodeResult]) -> Outcome:
         flags.append("probes_failed")
     steps = {report.rank: report.steps for report in measured}
     profiles = {report.rank: report.profile for report in measured if report.profile}
-    return Outcome("ok", None, figures, list(dict.fromkeys(flags)), steps, log, profiles=profiles)
+    return Outcome("ok", None, figures, list(dict.fromkeys(flags)), steps, log, losses=losses, profiles=profiles)
 
 
 def _known(figures: dict[str, Any]) -> dict[str, Any]:

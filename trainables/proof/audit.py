@@ -52,7 +52,7 @@ class Auditor:
 
     def _is_due(self, model: Model, history: _History) -> bool:
         training, state, calls = self._training, model.state, history.calls - 1
-        if training.audit_every is None and training.steps.count > _FIRST_STEPS:
+        if training.audit_every is None and training.tally.count > _FIRST_STEPS:
             return False
         if state and state.written is None and not model.has_peers:  # ranks must audit alike
             is_known = (outline := state.outline()) in history.outlines

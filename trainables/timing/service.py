@@ -12,7 +12,7 @@ from scalesweep.trainables.vocabulary.job import Measure
 
 class Meters:
     def __init__(self, mailbox: Path, measure: Measure) -> None:
-        self._measure = measure
+        self.measure = measure
         self._listener = socket.socket(socket.AF_UNIX)
         with address(mailbox) as path:
             self._listener.bind(path)
@@ -37,7 +37,7 @@ class Meters:
     def _answer(self, rank: Connection) -> None:
         message, meter = rank.recv(), self._meters[rank]
         if isinstance(message, Hello):
-            self._meters[rank] = Meter(self._measure, message)
+            self._meters[rank] = Meter(self.measure, message)
         else:
             rank.send(meter.tell(message) if message else meter.report())
             self.stepped_s = meter.stepped_s

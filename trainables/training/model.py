@@ -145,6 +145,11 @@ class Model:
         self._refused.add(axis)
         self.arrange(self.layers)
 
+    def begin_anew(self, layers: Sequence[Layer]) -> None:
+        refused, self._refused, self._walks = self._refused, set(), 0
+        if refused:
+            self.arrange(layers)
+
     def forget(self) -> None:
         """Drops the known states, and with them all that was recorded in one."""
         self._states, self.state = [], None

@@ -54,6 +54,10 @@ class Models:
         finally:
             self._arrange([each for each in self._layers if each is not layer])
 
+    def begin_anew(self) -> None:
+        for model in self.all:
+            model.begin_anew(self._layers)
+
     def needs_auditor(self) -> bool:
         return bool(self._layers) and all(layer.order is not Order.AUDIT for layer in self._layers)
 

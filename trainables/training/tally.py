@@ -1,8 +1,10 @@
 """In which steps each lever acted, and why it stepped aside."""
 
+import contextlib
 import sys
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 
 class StepAside(Exception):
@@ -19,13 +21,25 @@ def reason(error: BaseException) -> str:
 
 class Tally:
     def __init__(self) -> None:
-        self.acting: set[str] = set()  # axes, in the step in progress
-        self.standing: set[str] = set()  # those that act at every step, as a switch does
+        self.standing: set[str] = set()  # axes that act at every step, as a switch does
+        self.on_aside: list[Callable[[], None]] = []
+        self.preparing_s = 0.0  # in captures and compilations so far
+        self.begin()
+
+    def begin(self) -> None:
+        self.acting: set[str] = set()  # in the step in progress
         self.count = self._since = 0
         self._steps: Counter[str] = Counter()
         self._latest: set[str] = set()
         self.reasons: dict[str, list[str]] = {}
-        self.on_aside: list[Callable[[], None]] = []
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        began = time.monotonic() - self.preparing_s  # one may hold another
+        try:
+            yield
+        finally:
+            self.preparing_s = time.monotonic() - began
 
     def close_step(self, skipped: bool) -> None:
         """Steps in a row are mostly alike, and are then only counted."""

@@ -37,6 +37,13 @@ class Training:
         for part in (self.steps, self.models, self.loaders, self.wrappers):
             part.watch(patches)
 
+    def begin_anew(self) -> None:
+        """For other levers, to which nothing applies that was found of those before."""
+        self.tally.begin()
+        for found in (self.objections, self.overflows, self.audited):
+            found.clear()
+        self.models.begin_anew()
+
     def is_audit_due(self, uses: int) -> bool:
         """Of a lever that changes rounding. They are closer at first, when the weights move most."""
         return not uses or bool(self.audit_every and (uses in (256, 4096) or uses % self.audit_every == 0))

@@ -163,6 +163,11 @@ AXES = {
     )
 }
 BATCH_AXES = ("global_batch", "batch_per_gpu")
+# Their levers have their full effect in a training that has begun, and leave none behind.
+LIVE_AXES = frozenset(AXES) - {
+    *("gpus", *BATCH_AXES, "strategy", "data", "group_by_length", "sync_batchnorm", "read_loss", "accumulate"),
+    *("nodes", "accelerator", "cudnn_benchmark"),  # cuDNN keeps its choices for the life of a process
+}
 LOADER_AXES = ("workers", "persistent_workers", "prefetch_factor")
 LOADER_ATTRIBUTES = {  # a DataLoader's own names, by axis
     "workers": "num_workers",
@@ -172,6 +177,11 @@ LOADER_ATTRIBUTES = {  # a DataLoader's own names, by axis
 }
 FEED_AXES = (*LOADER_AXES, "pin_memory", "data", "cache")
 PARAM, ENV = "param_", "env_"  # what the name of a parameter, and of an environment variable, begins with as a setting
+
+
+def share_a_process(one: Settings, other: Settings) -> bool:
+    """Whether a running training can be switched from the one to the other."""
+    return all(one.get(name) == other.get(name) for name in {*one, *other} - LIVE_AXES)
 
 
 def spell(value: object) -> str:

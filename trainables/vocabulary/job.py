@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scalesweep.trainables.vocabulary.axes import AXES
+from scalesweep.trainables.vocabulary.axes import AXES, share_a_process
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Measure:
 
 # The kinds of trial. All but the first only serve to choose, and their kind becomes a flag of their row.
 TIME, LOOK, FIT, VERIFY = "time", "search", "fit", "verify"
+ENOUGH = -1  # steps to verify: see `enough_steps`
 APPLY = "apply"  # no trial, but the real training
 ACCOUNT = ".account"  # the suffix of what each of its processes writes of the levers
 
@@ -32,6 +33,11 @@ ONE_PROCESS = "one_process"  # one process, which drives all the cards through D
 WRAPPED = "wrapped"  # a copy of a single-process script on each card, joined by DDP from outside
 FIND_UNUSED = "find_unused_parameters"
 TERMINAL = "terminal"
+
+
+def enough_steps(step_s: float) -> int:
+    """To verify a loss curve: those of three seconds, within limits."""
+    return min(max(int(3 / step_s), 16), 60)
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,10 @@ class Job:
     in_place: bool = False  # without an overlay, the user lets trials change the real files
     guarded: bool = False  # a lever that would change what is learned steps aside, as it must in `tune` and `apply`
     sweep_id: str = "alone"  # the trials of one sweep share their downloads
-    seed: int = 0  # of a verifying trial
-    steps: int = 0  # that it takes
+    steps: int = 0  # that it first takes from a seed, to note their losses; or ENOUGH
+    seed: int = 0
+    stays: bool = False  # afterwards its ranks wait for the next trial
+    continues: bool = False  # it may be run by ranks that wait so
     patched: Mapping[str, bytes] = field(default_factory=dict)  # files that stand in for the folder's own, by path
     trains_on: str | None = None  # when applied: the class of the dataset that was verified
 
@@ -73,6 +81,11 @@ class Job:
     def applied(self) -> dict[str, Any]:
         """The settings that levers put in. The training is told of the others."""
         return {axis: self.asked(axis) for axis in AXES if self.asked(axis) is not None and axis not in self.passed}
+
+    def can_follow(self, earlier: "Job") -> bool:
+        """In the same processes."""
+        started = [(each.command, dict(each.variables), each.modes, each.sweep_id) for each in (self, earlier)]
+        return self.continues and started[0] == started[1] and share_a_process(self.settings, earlier.settings)
 
     def local_ranks(self, nodes: int) -> int:
         """The processes to start on each node."""
@@ -122,9 +135,23 @@ class RankSetup:
     def exported(self) -> dict[str, str]:
         return {self.VARIABLE: json.dumps(asdict(self))}
 
+    def post(self, number: int) -> None:
+        """For the ranks that stay, whose trials are numbered from 0."""
+        (draft := Path(self.mailbox, "order.draft")).write_text(self.exported()[self.VARIABLE])
+        draft.replace(draft.with_suffix(f".{number}"))
+
+    def await_job(self, number: int) -> Job:
+        while not (path := Path(self.mailbox, f"order.{number}")).exists():
+            time.sleep(0.02)
+        return self._parse(path.read_text()).job
+
     @classmethod
     def inherited(cls) -> "RankSetup":
-        told = json.loads(os.environ[cls.VARIABLE])
+        return cls._parse(os.environ[cls.VARIABLE])
+
+    @classmethod
+    def _parse(cls, text: str) -> "RankSetup":
+        told = json.loads(text)
         job = Job(**told["job"] | {"measure": Measure(**told["job"]["measure"])})
         return cls(**told | {"job": job, "node_share": NodeShare(**told["node_share"])})
 
@@ -137,6 +164,7 @@ class Report:
     status: str = "ok"  # a trial's status; or "running", "relaunch", or "invalid" when no trial of the sweep can work
     error: str | None = None
     final: bool = True
+    stays: bool = False  # the rank now waits for another trial
     diagnosed: bool = False  # the probes that split the step are done
     mode: str | None = None  # what a relaunch needs
     too_large: bool = False  # a smaller batch might have worked
@@ -175,6 +203,7 @@ class NodeResult:
     figures: dict[str, Any]
     flags: list[str]
     inputs: Inputs
+    continued: bool = False  # in the processes of the trial before
 
 
 class TrialError(Exception):

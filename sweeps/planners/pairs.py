@@ -1,0 +1,127 @@
+"""Proves a recipe's gain in fresh pairs of trials. The looks that chose it would flatter it, so none of them counts.
+
+The first pair starts the script anew, and records the losses that verify the recipe. So do the others, unless the
+script is slow to start: they then take turns in one process.
+"""
+
+import math
+import statistics
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from scalesweep.analysis.stats import intervals, runs
+from scalesweep.sweeps.planners.ladder import WORTH, Stage, whole_rate
+from scalesweep.sweeps.planners.schedule import Row, Task
+from scalesweep.sweeps.planners.trials import OutOfTime, Trials, added_s, stepping_s
+from scalesweep.sweeps.planners.verification import Verifier
+from scalesweep.trainables.vocabulary.recipe import Recipe
+
+_PAIRS, _CLOSE_PAIRS, _CLEAR = 3, 5, 1.1
+_FOR_STARTS = 0.25  # of the budget, that the second and third pair may take
+
+
+class Pairs:
+    def __init__(self, trials: Trials, verifier: Verifier, stages: Sequence[Stage]) -> None:
+        self.rows: list[tuple[Row, Row]] = []  # the script's, and the recipe's
+        self._trials, self._verifier, self._stages = trials, verifier, list(stages)
+        self._plain, self._best = stages[0], stages[-1]
+        self._can_switch = trials.is_live(self._best.point, trials.base)
+
+    def trial_s(self, stage: Stage) -> float:
+        """Of one that starts the script."""
+        own = [row["trial_s"] for pair in self.rows[1:] for row in pair if row["point"] == stage.point.id]
+        start_s = float(runs.start_s(self._plain.row)) + self._switch_s() * (stage is not self._plain)
+        return float(max(own) if own else start_s + 1.2 * stepping_s(stage.row if stage.is_cold else self._plain.row))
+
+    def _switch_s(self) -> float:
+        """A compilation is quicker the second time, and each look has held an audit that a start holds once."""
+        later = [
+            added_s(each.row, self._plain.row) / (3 if "compile" in each.added else 1) for each in self._stages[1:]
+        ]
+        return max(later, default=0) + sum(sorted(later)[:-1]) / 2
+
+    def _later_s(self, live: bool) -> float:
+        """For two more pairs."""
+        if live:
+            return self._switch_s() + 1.2 * (stepping_s(self._plain.row) + stepping_s(self._best.row))
+        return (_PAIRS - 1) * (self.trial_s(self._plain) + self.trial_s(self._best))
+
+    def least_s(self) -> float:
+        """For the whole proof."""
+        verified_s = self._verifier.steps * (self._plain.row["step_ms"] + self._best.row["step_ms"]) / 1000
+        probes_s = self._plain.row["trial_s"] - self.trial_s(self._plain) - verified_s
+        first_s = self.trial_s(self._plain) + self.trial_s(self._best) + verified_s + min(max(0, probes_s), 10)
+        return float(first_s + self._later_s(self._can_switch))
+
+    def _task(self, stage: Stage, number: int, live: bool = False, **more: Any) -> Task:
+        tag = f"{'live' if live else 'pair'}-{self._best.point.id[:6]}-"
+        purpose = f"pair {number + 1}, {self._trials.name(stage.point)}"
+        return self._trials.timed(stage.point, number, tag, purpose, continues=live, **{"stays": live} | more)
+
+    def first(self) -> Generator[Task, Row, str | None]:
+        """Returns why the recipe cannot be had, if its trial shows that."""
+        run, verifier = self._trials.run, self._verifier
+        tuned = yield from run(self._task(self._best, 0, probe=True, **verifier.wanted(self._best.point)))
+        if not tuned["samples_per_s"]:
+            return str(tuned["error"])
+        plain = yield from run(self._task(self._plain, 0, stays=True, **verifier.wanted(self._plain.point)))
+        self.rows.append((plain, tuned))
+        return None
+
+    def rest(self) -> Generator[Task, Row, None]:
+        trials = self._trials
+        room_s = min(trials.left_s() - self.trial_s(self._best), _FOR_STARTS * (trials.sweep.budget_seconds or 0))
+        stored = [live for live in (False, True) if self._task(self._plain, 1, live).name in trials.rows]
+        live = stored[0] if stored else self._can_switch and self._later_s(False) > room_s
+        while (number := len(self.rows)) < self._wanted(live) and not self.failure():
+            rows = {}
+            try:
+                for stage in (self._plain, self._best)[:: 1 if number % 2 else -1]:
+                    rows[stage.point.id] = yield from trials.run(self._task(stage, number, live))
+            except OutOfTime:
+                if number < 2:
+                    raise
+                return
+            self.rows.append((rows[self._plain.point.id], rows[self._best.point.id]))
+
+    def failure(self) -> str | None:
+        return next((row["error"] for pair in self.rows for row in pair if not row["samples_per_s"]), None)
+
+    def _wanted(self, live: bool) -> int:
+        """A small gain gets more, if there is time."""
+        if len(self.rows) < _PAIRS or self.failure():
+            return _PAIRS
+        if len(self.rows) > _PAIRS or self._task(self._plain, _PAIRS, live).name in self._trials.rows:
+            return _CLOSE_PAIRS
+        gain, low, _ = self.gain()
+        return _CLOSE_PAIRS if gain > WORTH and low < _CLEAR and self._trials.left_s() > self._later_s(live) else _PAIRS
+
+    def gain(self) -> tuple[float, float, float]:
+        """Of an epoch. A trial that was not probed may not have seen its end."""
+        first = self._plain.row
+        pauses = [{name: each.get(name) for name in runs.PAUSES} for each in (first, self.rows[0][1])]
+        ratios = [
+            whole_rate({**tuned, **pauses[1]}, first) / whole_rate({**plain, **pauses[0]}, first)
+            for plain, tuned in self.rows
+        ]
+        return intervals.paired_ratio(ratios)
+
+    def rates(self) -> tuple[float, float]:
+        plain, tuned = (statistics.geometric_mean(pair[at]["samples_per_s"] for pair in self.rows) for at in range(2))
+        return plain, tuned
+
+    def added_s(self) -> float:
+        """To the start."""
+        started = [pair for pair in self.rows if None not in (pair[0]["startup_s"], pair[1]["startup_s"])]
+        return max(0.0, statistics.fmean(tuned["startup_s"] - plain["startup_s"] for plain, tuned in started))
+
+    def describe(self, recipe: Recipe) -> None:
+        first, (before, after) = self._plain.row, self.rates()
+        recipe.point, recipe.pairs = self._best.point.id, len(self.rows)
+        recipe.gain, recipe.gain_low, recipe.gain_high = self.gain()
+        recipe.samples_per_s_before, recipe.samples_per_s, recipe.step_gain = before, after, after / before
+        recipe.startup_added_s = self.added_s()
+        recipe.first_startup_added_s = max(self.added_s(), *(added_s(each.row, first) for each in self._stages[1:]))
+        whole = whole_rate({**first, "samples_per_s": before}, first)
+        saved_s = self.rows[0][1]["global_batch"] / whole * (1 - 1 / recipe.gain)
+        recipe.payback_steps = math.ceil(recipe.startup_added_s / saved_s)

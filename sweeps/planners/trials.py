@@ -1,0 +1,74 @@
+"""The trials of a tuning: those that are done, what another would cost, and the budget that none may overrun."""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from scalesweep.analysis.record.tuning import AS_IT_IS
+from scalesweep.analysis.stats import runs
+from scalesweep.sweeps.config.grid import Point
+from scalesweep.sweeps.config.spec import Sweep
+from scalesweep.sweeps.planners.schedule import Row, Task
+from scalesweep.trainables.vocabulary.axes import AXES, label, share_a_process
+
+_END_SECONDS = 7  # for MLflow and the report
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Trials:
+    def __init__(self, sweep: Sweep, done: Mapping[str, Row], seconds_left: Callable[[], float]) -> None:
+        self.sweep, self.base, self.rows = sweep, sweep.points[0], dict(done)
+        self._seconds_left = seconds_left
+        self._waiting: Point | None = None  # whose process is still there
+
+    def left_s(self) -> float:
+        return self._seconds_left() - _END_SECONDS
+
+    def run(self, task: Task, needed_s: float = 0) -> Generator[Task, Row, Row]:
+        """A stored row is returned at once. Raises OutOfTime, unless the trial ends by its own `budget_s`."""
+        if task.name not in self.rows:
+            if (left_s := self.left_s()) <= needed_s:
+                raise OutOfTime
+            row = yield replace(task, budget_s=min(task.budget_s, left_s))
+            self._waiting = task.point if task.stays and row["status"] in ("ok", "skipped") else None
+            if row["status"] == "timeout" and left_s <= min(task.budget_s, self.sweep.measure.timeout_seconds):
+                raise OutOfTime
+            self.rows[task.name] = row
+        return self.rows[task.name]
+
+    def is_live(self, point: Point, other: Point | None = None) -> bool:
+        """Whether it can be tried without a start: in the other's process, or else in the one that waits."""
+        other = other or self._waiting
+        is_hosted = bool(self.sweep.target.command) and all((row["nodes"] or 1) == 1 for row in self.rows.values())
+        return is_hosted and other is not None and share_a_process(point.settings, other.settings)
+
+    def timed(self, point: Point, repeat: int, tag: str, purpose: str, **more: Any) -> Task:
+        """Repeats, not a long window, are what narrows an interval. Within one process, windows vary less."""
+        usual = self.sweep.measure
+        least = usual.min_seconds / (2 if more.get("continues") else 1)
+        measure = replace(usual, min_seconds=least, max_seconds=min(usual.max_seconds, 1.5 * least))
+        return Task(point, repeat, tag=tag, purpose=purpose, measure=measure, changes=self.name(point), **more)
+
+    def changes(self, point: Point) -> dict[str, Any]:
+        changed = {name: value for name, value in point.settings.items() if value != self.base.settings[name]}
+        in_use = [name for name in changed if name != "global_batch" and AXES[name].matters(point.settings)]
+        return {name: changed[name] for name in in_use}
+
+    def name(self, point: Point) -> str:
+        return label(self.changes(point)) or AS_IT_IS
+
+
+def stepping_s(row: Row) -> float:
+    """What a trial like this one spends on its warm-up and window."""
+    pauses_s = sum(row.get(name) or 0 for name in ("validation_s", "checkpoint_s"))
+    return float((row["warmup_steps"] + row["window_steps"]) * row["step_ms"] / 1000 + pauses_s)
+
+
+def added_s(row: Row, before: Row) -> float:
+    """How much longer it took to get going than a trial with fewer levers."""
+    if (switch_s := row.get("switch_s")) is not None:
+        return float(switch_s)
+    return max(0.0, float(runs.start_s(row) - runs.start_s(before)))

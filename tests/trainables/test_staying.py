@@ -1,0 +1,79 @@
+"""One process hosts several trials, each with its own levers, as if it had been started with them."""
+
+import pytest
+
+from support import alive, assert_rate, said, until
+
+STAYS, GOES_ON = {"guarded": True, "stays": True}, {"guarded": True, "stays": True, "continues": True}
+# Reading a batch takes 40 ms, and a step 20.
+CODE = """
+class Data(torch.utils.data.Dataset):
+    x = torch.rand(400, 4)
+    def __len__(self):
+        return 400
+    def __getitem__(self, at):
+        time.sleep(0.01)
+        return self.x[at] + {noise}
+
+model = nn.Sequential(nn.Linear(4, 4), Net())
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    model = nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.Adam(model.parameters())
+torch.manual_seed(int(os.getenv("RANK", 0)))
+batches = DataLoader(Data(), 4, shuffle=True)
+for epoch in range({epochs}):
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).abs().mean().backward()
+        optimizer.step()
+        say(pid=os.getpid(), lr=optimizer.param_groups[0]["lr"], threads=torch.get_num_threads())
+"""
+PLAIN = CODE.format(noise=0, epochs=999)
+
+
+def pid(outcome):
+    return said(outcome)[-1]["pid"]
+
+
+def test_levers_go_in_and_come_out_and_each_trial_has_its_own_rate_and_settings(script):
+    first = script(PLAIN, job=STAYS | {"steps": 16}, probe=True)
+    assert_rate(first, 4 / 0.06)
+    assert len(first.losses) == 16 and "switch_s" not in first.figures
+    for grid, step_s in (({"cache": "host", "precision": "bf16"}, 0.02), ({"workers": 4}, 0.0204), ({}, 0.06)):
+        outcome = script(PLAIN, job=GOES_ON, probe=True, **grid)
+        assert_rate(outcome, 4 / step_s)
+        expected = {"cache": "none", "workers": 0, "precision": "default"} | grid
+        assert {axis: outcome.figures[axis] for axis in expected} == expected
+        assert pid(outcome) == pid(first) and said(outcome)[0]["lr"] == 1e-3 and "startup_s" not in outcome.figures
+    last = script(PLAIN)
+    assert pid(last) != pid(first) and until(lambda: not alive(pid(first)))
+
+
+def test_a_lever_that_steps_aside_leaves_the_process_for_the_next(script):
+    code = CODE.format(noise="torch.rand(4)", epochs=999)
+    first, refused = script(code, job=STAYS), script(code, job=GOES_ON, cache="host")
+    assert refused.status == "skipped" and "random augmentation" in refused.error
+    after = script(code, job=GOES_ON | {"stays": False}, workers=4)
+    assert after.status == "ok" and pid(after) == pid(first) and not alive(pid(first))
+
+
+@pytest.mark.parametrize("grid", [{"cudnn_benchmark": True}, {"batch_per_gpu": 8}], ids=str)
+def test_a_setting_that_cannot_be_switched_gets_a_new_process(script, grid):
+    first, second = script(PLAIN, job=STAYS), script(PLAIN, job=GOES_ON | {"stays": False}, **grid)
+    assert second.status == "ok" and pid(second) != pid(first)
+
+
+def test_a_script_that_comes_to_its_end_is_started_again(script):
+    code = CODE.format(noise=0, epochs=1)
+    outcomes = [script(code, job=GOES_ON | {"stays": turn < 11}) for turn in range(12)]
+    assert {each.status for each in outcomes} == {"ok"} and 1 < len(set(map(pid, outcomes))) < 12
+
+
+def test_ranks_switch_together(script):
+    first = script(PLAIN, job=STAYS, gpus=2)
+    for grid in ({"bucket_views": True, "cache": "host"}, {"fused_optimizer": True}):
+        outcome = script(PLAIN, job=GOES_ON, gpus=2, probe=True, **grid)
+        assert_rate(outcome, 8 / (0.02 if "cache" in grid else 0.06))
+        assert pid(outcome) == pid(first) and outcome.figures["bucket_views"] == ("cache" in grid)
+    assert script(PLAIN).status == "ok"
