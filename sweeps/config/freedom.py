@@ -27,7 +27,7 @@ CAUTIONS = {
 LEVERS = (
     *(name for name in FEED_AXES if name != "data"),
     *("precision", "channels_last", "cudnn_benchmark", "fused_optimizer", "cuda_graphs", "compile", "threads"),
-    *("batched_fetch", "gc_freeze", "detect_anomaly", "deterministic"),
+    *("pad_lengths", "cudnn_attention", "batched_fetch", "gc_freeze", "detect_anomaly", "deterministic"),
     *("no_sync", "static_graph", "bucket_mib", "bucket_views"),
     *ALTERING,
 )

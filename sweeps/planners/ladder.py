@@ -70,7 +70,7 @@ class Ladder:
         self.rejected: dict[str, Rejection] = {}  # by the lever's label
         self._sweep, self._device = sweep, device
         self._hidden: Stage | None = None  # its lever gains only once the next limit is lifted too
-        self._latest: dict[str, float] = {}  # the rate of each stage that was measured again
+        self._latest: dict[str, Any] = {}  # the rate of each stage that was measured again
         self._looked: set[str] = set()
 
     def open(self) -> list[Candidate]:
@@ -110,7 +110,9 @@ class Ladder:
         if again and again["samples_per_s"]:
             rates.append(again["samples_per_s"])
             self._latest[kept.point.id] = rates[-1]
-        return whole_rate(row, first) / whole_rate({**kept.row, "samples_per_s": statistics.geometric_mean(rates)}, first)
+        return whole_rate(row, first) / whole_rate(
+            {**kept.row, "samples_per_s": statistics.geometric_mean(rates)}, first
+        )
 
     def is_close(self, row: Row) -> bool:
         return bool(row["samples_per_s"]) and _CLOSE[0] < self._gain(row) < _CLOSE[1]

@@ -195,7 +195,7 @@ class Capture:
         model, self.is_rerun = self.model(), True
         assert model
         before = Snapshot(roots(model.inner), self.device.type)
-        with before.rewinding(), moment.again(), recurrent.dropout_apart:
+        with before.rewinding(), moment.again(), recurrent.dropout_apart, rerun.around_backward(self._layers):
             output = self.inner(model.inner, *arguments)
             return self._handed.picked(batches.tensors((output, _effects(before)[1])))
 

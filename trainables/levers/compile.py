@@ -1,13 +1,18 @@
-"""`torch.compile` around each model's training calls, or none at all. Dynamo's own guards watch what it traces."""
+"""`torch.compile` around each model's training calls, or none at all. Dynamo's own guards watch what it traces.
+
+A model that is mostly one block, repeated, has that compiled once in place of the whole.
+"""
 
 import os
 import sys
 import types
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from scalesweep.trainables.hooks.patcher import Function, Patches
@@ -19,6 +24,7 @@ from scalesweep.trainables.training.tally import StepAside, reason
 from scalesweep.trainables.training.training import Training
 
 _AXIS = "compile"
+_REPEATED = 4
 
 
 def graphs_compiled() -> int:
@@ -34,9 +40,22 @@ def _forward(module: Any, args: Any, kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """Those alike in class and in the shapes of their weights, if they hold most of the model's."""
+    alike = defaultdict(list)
+    for row in (each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential)):
+        for block in row.children():
+            alike[id(row), type(block), *(each.shape for each in block.parameters())].append(block)
+    blocks = [block for row in alike.values() if len(row) >= _REPEATED for block in row]
+    inside = {id(each) for block in blocks for each in block.parameters()}
+    return blocks if 2 * len(inside) > len(list(model.parameters())) else []
+
+
 class _Compiled:
-    def __init__(self) -> None:
-        self.ran = False
+    def __init__(self, model: Model) -> None:
+        self.ran, self._tally = False, model.tally
+        self.blocks = weakref.WeakSet(each for each in _blocks(model.inner) if each in model.parts.all)
+        self.has_entered = False  # one of them
         # Dynamo counts recompilations by code object, so each model gets its own.
         own = types.FunctionType(_forward.__code__.replace(co_name=f"forward_{id(self)}"), globals())
         self.call = torch.compile(own, backend=self._backend)
@@ -47,7 +66,8 @@ class _Compiled:
         (returned,) = list(piece.graph.nodes)[-1].args
         intermediate = {at for at, each in enumerate(returned) if len(getattr(each, "users", ())) > 1}
         own_masks = {"fallback_random": True}  # for dropout
-        fast: Any = compile_fx(piece, examples, config_patches=own_masks)
+        with self._tally.preparing():
+            fast: Any = compile_fx(piece, examples, config_patches=own_masks)
         device = next((each.device for each in examples if isinstance(each, torch.Tensor)), torch.device("cpu"))
         owner = weakref.proxy(self)
 
@@ -58,6 +78,12 @@ class _Compiled:
             return outputs
 
         return run
+
+    def of_part(self, part: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+        if module not in self.blocks:
+            return inner(module, args, kwargs)
+        self.has_entered = True
+        return self.call(module, args, kwargs)
 
 
 def _keep_a_plain_way(piece: Any, intermediate: set[int], inputs: Any, outputs: Any, moment: rerun.Moment) -> None:
@@ -99,9 +125,16 @@ def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any
     try:
         if module is not model.inner:
             raise StepAside("DataParallel makes new replicas at each step")
-        compiled = model.notes.get(_AXIS) or model.notes.setdefault(_AXIS, _Compiled())
+        compiled = model.notes.get(_AXIS) or model.notes.setdefault(_AXIS, _Compiled(model))
         compiled.ran = False
-        output = compiled.call(module, args, kwargs)
+        if compiled.blocks:
+            with model.parts.wrapped(compiled.of_part):
+                output = inner(module, args, kwargs)
+            if not compiled.has_entered:  # they are checkpointed, or called past `__call__`
+                compiled.blocks.clear()
+                model.tally.is_warming = True
+        else:
+            output = compiled.call(module, args, kwargs)
     except (StepAside, torch._dynamo.exc.TorchDynamoException) as error:
         why = reason(error)
     else:
@@ -126,7 +159,7 @@ def install(training: Training, on: bool, patches: Patches) -> None:
         patches.enter_context(dynamo.config.patch(skip_nnmodule_hook_guards=False))
 
     patches.after_import("torch._functorch.config")(lambda config: rerun.keep_saved_tensors(config, patches))
-    patches.enter_context(training.models.layered(Layer(_AXIS, Order.COMPILE, _call)))
+    patches.enter_context(training.models.layered(Layer(_AXIS, Order.COMPILE, _call, wraps_parts=True)))
 
 
 LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install)

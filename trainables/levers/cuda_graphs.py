@@ -1,6 +1,7 @@
 """Replays each model's forward and backward passes as CUDA graphs. The loss and the optimizer still run in Python.
 
 A capture belongs to one state of all that the model's code can reach, and is replayed only while that state holds.
+A model that cannot be captured whole is split: its own code then runs, and its largest parts are captured in turn.
 """
 
 import itertools
@@ -24,7 +25,7 @@ from scalesweep.trainables.training.training import Training
 _AXIS = "cuda_graphs"
 _MOST = 8  # captures in one state: one for each shape of input, and for each call that awaits its backward pass
 _CALLS_PER_CAPTURE = 500  # after the first few, since a capture costs as much as some tens of steps
-_MOST_KINDS = 256
+_MOST_KINDS = 64
 
 
 @dataclass
@@ -41,6 +42,7 @@ class _Notes:
     kinds: weakref.WeakKeyDictionary[Snapshot, dict[Any, _Kind]] = field(default_factory=weakref.WeakKeyDictionary)
     calls: int = 0
     captured: int = 0
+    is_split: bool = False
 
 
 def _signature(leaf: Any) -> Any:
@@ -100,17 +102,26 @@ def _add(model: Model, notes: _Notes, inner: Call, arguments: Any, state: Snapsh
     return kind.captures[-1]
 
 
-def _find(model: Model, inner: Call, args: Any, kwargs: Any) -> Capture | None:
-    notes, state = model.notes.get(_AXIS) or model.notes.setdefault(_AXIS, _Notes()), model.state
+def _notes(model: Model) -> _Notes:
+    notes: _Notes = model.notes.get(_AXIS) or model.notes.setdefault(_AXIS, _Notes())
+    return notes
+
+
+def _find(model: Model, notes: _Notes, inner: Call, args: Any, kwargs: Any) -> Capture | None:
+    state = model.state
     notes.calls += 1
     if state is None:
         raise StepAside("what the model reads in Python keeps changing")
-    if state.written is None or torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled():
+    if torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled():
+        return None
+    if state.written is None:
+        model.tally.is_warming = True
         return None
     key, kinds = _key(model, state, args, kwargs), notes.kinds.get(state) or notes.kinds.setdefault(state, {})
     if (kind := kinds.get(key)) is None:
-        if len(kinds) < _MOST_KINDS:
-            kinds[key] = _Kind()
+        if len(kinds) == _MOST_KINDS:
+            raise StepAside("the shapes of the model's input hardly repeat")
+        kinds[key], model.tally.is_warming = _Kind(), True
         return None
     if kind.is_refused:
         return None
@@ -125,6 +136,7 @@ def _find(model: Model, inner: Call, args: Any, kwargs: Any) -> Capture | None:
             capture = _add(model, notes, inner, (args, kwargs), state, kind)
     except WritesOtherwise:
         model.forget()
+        model.tally.is_warming = True
         return None
     except Exception:
         kind.is_refused, kind.captures = True, []
@@ -134,18 +146,49 @@ def _find(model: Model, inner: Call, args: Any, kwargs: Any) -> Capture | None:
     return capture
 
 
-def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
-    capture = None
+def _replayed(model: Model, whole: Model, inner: Call, args: Any, kwargs: Any) -> tuple[Any] | None:
+    """The output, in a tuple. `model` is the `whole`, or one of its parts."""
+    notes = _notes(model)
     try:
-        if "_is_replica" in module.__dict__:
-            raise StepAside("DataParallel makes new replicas at each step")
-        capture = _find(model, inner, args, kwargs)
+        capture = _find(model, notes, inner, args, kwargs)
     except Exception as error:
-        model.tally.aside(_AXIS, reason(error))
+        if whole.parts.inside(model.inner) and not rerun.is_sharded(model.inner):
+            notes.is_split, model.tally.is_warming = True, True
+            notes.kinds.clear()
+            model.tally.limit(_AXIS, f"captures only parts of the model: {reason(error)}")
+        elif model is whole:
+            model.tally.aside(_AXIS, reason(error))
+        return None
     if capture is None:
-        return inner(module, args, kwargs)
+        return None
     model.tally.acting.add(_AXIS)
-    return capture.replay((args, kwargs), batches.tensors((args, kwargs)))
+    return (capture.replay((args, kwargs), batches.tensors((args, kwargs))),)
+
+
+@dataclass(frozen=True)
+class _OfParts:
+    whole: Model
+
+    def __call__(self, part: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+        whole = self.whole
+        if not _notes(part).is_split:
+            part.layers, part.modes = whole.layers, whole.modes
+            with whole.parts.wrapped(self, is_on=False), part.known():
+                if replayed := _replayed(part, whole, inner, args, kwargs):
+                    return replayed[0]
+                if not _notes(part).is_split:
+                    return inner(module, args, kwargs)
+        return inner(module, args, kwargs)
+
+
+def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+    if "_is_replica" in module.__dict__:
+        model.tally.aside(_AXIS, "DataParallel makes new replicas at each step")
+        return inner(module, args, kwargs)
+    if not (notes := _notes(model)).is_split and (replayed := _replayed(model, model, inner, args, kwargs)):
+        return replayed[0]
+    with model.parts.wrapped(_OfParts(model), notes.is_split):
+        return inner(module, args, kwargs)
 
 
 def _with_dropout_apart(model: Model, inner: Call, *call: Any) -> Any:
@@ -158,7 +201,7 @@ def install(training: Training, on: bool, patches: Patches) -> None:
         # A capture keeps its autograd graph, which compiled code that reuses saved tensors would refuse.
         patches.after_import("torch._functorch.config")(lambda config: rerun.keep_saved_tensors(config, patches))
         like = Layer(_AXIS, Order.LAYOUT, _with_dropout_apart)
-        patches.enter_context(training.models.layered(Layer(_AXIS, Order.GRAPHS, _call, like=like)))
+        patches.enter_context(training.models.layered(Layer(_AXIS, Order.GRAPHS, _call, like=like, wraps_parts=True)))
 
 
 LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install, lambda training: False)

@@ -57,6 +57,8 @@ class Observed:
                 self._refuse(axis, asked, actual)
 
     def _refuse(self, axis: str, asked: Any, actual: Any) -> None:
+        if limit := self._run.training.tally.limits.get(axis):
+            raise Unsupported(f"{axis}={spell(asked)} {limit}. In most steps none of them could be replayed.")
         if reasons := self._run.training.tally.reasons.get(axis):
             raise Unsupported(f"{axis}={spell(asked)} steps aside: {reasons[-1]}.")
         fix = "Check that the script honours its argument" if axis in self._job.passed else AXES[axis].remedy

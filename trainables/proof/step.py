@@ -17,6 +17,7 @@ from scalesweep.trainables.training.tally import StepAside
 
 _register_hook = torch.Tensor.register_hook  # as it is before any lever, which would take ours for the script's
 _BITS = 10  # TF32's, which convolutions use anyway; the finest yardstick
+_WARMING = 16  # calls; three for the model, and for each level of parts that it is split into
 _OF_THE_LOSS = 0.25  # errors of the outputs that sum to this much add 1.5% to a squared error
 
 
@@ -83,9 +84,12 @@ class Step:
         is_compiled = any(layer.order is Order.COMPILE for layer in layers)
         # A graph is captured over its first few calls. Those get another batch, so that a stale one shows.
         other = batches.map_leaves(_otherwise, self._arguments)
-        self.model.tally.acting.clear()
-        for _ in range(3 if any(layer.order is Order.GRAPHS for layer in layers) else 1):
+        (tally := self.model.tally).acting.clear()
+        for _ in range(_WARMING):
+            tally.is_warming = False
             self._run(layers, backward=False, arguments=other)
+            if not tally.is_warming:
+                break
         if not any(layer.is_frozen and layer.axis in self.model.tally.acting for layer in layers):
             return 0.0  # it has stepped aside
         self._run(layers, arguments=other)

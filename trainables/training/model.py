@@ -1,11 +1,12 @@
 """One model of the training, and the levers around its calls. They wrap the calls, never the module."""
 
+import contextlib
 import enum
 import functools
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import FrameType
@@ -18,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from scalesweep.trainables.hooks.patcher import Function
 from scalesweep.trainables.training import batches
+from scalesweep.trainables.training.parts import Parts
 from scalesweep.trainables.training.snapshot import Snapshot
 from scalesweep.trainables.training.tally import Tally, reason
 
@@ -39,6 +41,7 @@ class Order(enum.IntEnum):
 
     AUDIT = enum.auto()
     GRAPHS = enum.auto()  # so that a replay costs nothing of what the others do
+    PADDING = enum.auto()
     PRECISION = enum.auto()
     LAYOUT = enum.auto()
     COMPILE = enum.auto()
@@ -55,6 +58,7 @@ class Layer:
     loss_scale: Callable[[bool], float] | None = None  # of the loss in that; it is told if the last one overflowed
     mode: Callable[[], Any] | None = None  # whatever outside the model decides how it acts on a call
     like: "Layer | None" = None  # makes a call without this layer draw the same random numbers
+    wraps_parts: bool = False
 
     @property
     def is_frozen(self) -> bool:
@@ -86,7 +90,9 @@ def roots(module: nn.Module) -> list[Any]:
 class Model:
     """It holds its module weakly, and lets go of all else once the script has dropped that."""
 
-    def __init__(self, module: nn.Module, device: torch.device, tally: Tally, guarded: bool) -> None:
+    def __init__(
+        self, module: nn.Module, device: torch.device, tally: Tally, guarded: bool, is_whole: bool = True
+    ) -> None:
         inner = module.module if isinstance(module, nn.DataParallel | DistributedDataParallel) else module
         self.device, self.tally, self._guarded = device, tally, guarded
         self.device_type = device.type
@@ -101,6 +107,7 @@ class Model:
         self.is_proven = False  # by an audit, for all that it is now asked to do
         self.has_peers = False  # its code may wait for other ranks, so no rank may run it again alone
         self.thread = threading.get_ident()
+        self.parts, self._is_whole = Parts(lambda part: Model(part, device, tally, guarded, False)), is_whole
         self._chain: Call = self.plain
         self._refused: set[str] = set()
         self._states: list[Snapshot] = []
@@ -119,6 +126,7 @@ class Model:
 
     def _release(self, _: Any = None) -> None:
         self.notes, self._states, self.state = {}, [], None
+        self.parts.leave()
 
     def plain(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return (self.compiled if self.compiled and module is self.inner else module._call_impl)(*args, **kwargs)
@@ -136,6 +144,10 @@ class Model:
         self.modes = [each.mode for each in self.layers if each.mode]
         self._chain, self.is_proven = self.chain(self.layers), False
         self.notes = {each.axis: self.notes[each.axis] for each in self.layers if each.axis in self.notes}
+        for part in self.parts.all.values():
+            part.notes, part._walks = {}, 0
+        if not any(each.wraps_parts for each in self.layers):
+            self.parts.leave()
         self.forget()
 
     def refuse(self, axis: str, why: str) -> None:
@@ -153,6 +165,8 @@ class Model:
     def forget(self) -> None:
         """Drops the known states, and with them all that was recorded in one."""
         self._states, self.state = [], None
+        for part in self.parts.all.values():
+            part.forget()
 
     def has_changed(self) -> bool:
         """Whether this call is the first in its state, and another state came before."""
@@ -168,11 +182,22 @@ class Model:
         self.state = None
         if self._walks < _WALKS + self.tally.count / _STEPS_PER_WALK:
             self._walks += 1
+            if self._is_whole and any(each.wraps_parts for each in self.layers):
+                self.parts.find(self.inner)
             self.state = Snapshot(roots(self.inner), self.device_type)
             self._states = [self.state, *states[: _STATES - 1]]
             if has_ranks() and not self.has_peers:
                 is_synced = any(isinstance(each, nn.SyncBatchNorm) for each in self.inner.modules())
                 self.has_peers = is_synced or not _COLLECTIVES.isdisjoint(self.state.reach.called)
+
+    @contextlib.contextmanager
+    def known(self) -> Iterator[None]:
+        """Around a part's call."""
+        self.know_state()
+        state = self.state
+        yield
+        if state and state.written is None:
+            state.settle()
 
     def enter(self, caller: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call from the script. Levers act only if a backward pass has gone through an earlier one from that line.

@@ -13,21 +13,12 @@ from torch.utils.data import get_worker_info
 
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.training.model import Layer, Model, Order, is_exporting
+from scalesweep.trainables.training.parts import ENTRY, Entry
 from scalesweep.trainables.training.steps import Steps
 from scalesweep.trainables.training.tally import Tally
 
-# Module.__call__ goes through this attribute if it is set. Unlike `forward` or a hook, it is neither saved nor copied.
-_ENTRY = "_compiled_call_impl"
 _LOOKED_STEPS = 2  # after each new optimizer; while it lasts, every module's call costs a little
 _MOST_LOOKS = 16  # a script that keeps making short-lived models would never repay their audits
-
-
-class _Entry(staticmethod):
-    model: Model | None = None
-    compiled: Function | None = None
-
-    def __reduce__(self) -> Any:
-        return type(None), ()  # for the modules that copy all their attributes, as RNNs do
 
 
 class Models:
@@ -78,23 +69,23 @@ class Models:
             self._look()
 
     def watch(self, patches: Patches) -> None:
-        patches.set(nn.Module, _ENTRY, None)
+        patches.set(nn.Module, ENTRY, None)
         patches.callback(self._leave)
         patches.add(self._steps.on_optimizer, self._look_again)
         self._look_again()
 
         @patches.around(nn.Module, "compile")
         def compile_in_place(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-            earlier: Any = vars(module).get(_ENTRY)
+            earlier: Any = vars(module).get(ENTRY)
             original(module, *args, **kwargs)
-            compiled = vars(module)[_ENTRY]
+            compiled = vars(module)[ENTRY]
 
             def first_call(*args: Any, **kwargs: Any) -> Any:
                 if is_dynamo_compiling() or self._inside or not self.is_looking:
                     return compiled(*args, **kwargs)
                 return self._meet(module, sys._getframe(2), args, kwargs)
 
-            vars(module)[_ENTRY] = entry = earlier if getattr(earlier, "model", None) else _Entry(first_call)
+            vars(module)[ENTRY] = entry = earlier if getattr(earlier, "model", None) else Entry(first_call)
             entry.compiled = compiled
             if entry.model and entry.model.inner is module:
                 entry.model.compiled = compiled
@@ -103,19 +94,19 @@ class Models:
         def replicate(original: Function, module: nn.Module) -> Any:
             """A replica starts with a copy of every attribute, and so would call the original's weights."""
             replica: nn.Module = original(module)
-            if isinstance(entry := vars(replica).get(_ENTRY), _Entry):
-                del vars(replica)[_ENTRY]
+            if isinstance(entry := vars(replica).get(ENTRY), Entry):
+                del vars(replica)[ENTRY]
                 if (model := entry.model) and model.inner is module:
                     weakly = weakref.ref(replica)  # or its weights would stay until the next collection
-                    vars(replica)[_ENTRY] = lambda *args, **kwargs: model.run(weakly(), args, kwargs)
+                    vars(replica)[ENTRY] = lambda *args, **kwargs: model.run(weakly(), args, kwargs)
             return replica
 
     def _leave(self) -> None:
         self.is_looking = False
         for model in self.all:
             for module in {model.module, model.inner}:
-                if compiled := vars(module).pop(_ENTRY).compiled:
-                    vars(module)[_ENTRY] = compiled
+                if compiled := vars(module).pop(ENTRY).compiled:
+                    vars(module)[ENTRY] = compiled
             model.arrange([])
 
     def _look_again(self) -> None:
@@ -135,10 +126,10 @@ class Models:
                 return module._call_impl(*args, **kwargs)
             return self._meet(module, sys._getframe(2), args, kwargs)
 
-        setattr(nn.Module, _ENTRY, meet if self.is_looking and not self._inside else None)
+        setattr(nn.Module, ENTRY, meet if self.is_looking and not self._inside else None)
 
     def _meet(self, module: nn.Module, caller: Any, args: Any, kwargs: Any) -> Any:
-        own = getattr(vars(module).get(_ENTRY), "compiled", None)
+        own = getattr(vars(module).get(ENTRY), "compiled", None)
         weights = (each for each in module.parameters() if each.device.type == self._device_type)
         # The backward pass runs a checkpointed part again, and a tracer's copy of the model is not the model.
         is_passing = get_worker_info() or is_exporting() or self._steps.is_in_backward or hasattr(module, "_is_replica")
@@ -165,12 +156,13 @@ class Models:
         def inner(*args: Any, **kwargs: Any) -> Any:
             return model.plain(model.inner, args, kwargs) if is_dynamo_compiling() else model.levered(*args, **kwargs)
 
-        if earlier := getattr(vars(model.inner).get(_ENTRY), "model", None):  # it was called bare, before its wrapper
+        if earlier := getattr(vars(model.inner).get(ENTRY), "model", None):  # it was called bare, before its wrapper
             self._all.remove(earlier)
-        model.compiled = getattr(vars(model.inner).get(_ENTRY), "compiled", None)
+            earlier.parts.leave()
+        model.compiled = getattr(vars(model.inner).get(ENTRY), "compiled", None)
         for module, call in {model.inner: inner, model.module: outer}.items():
-            compiled = getattr(vars(module).get(_ENTRY), "compiled", None)
-            vars(module)[_ENTRY] = entry = _Entry(call)
+            compiled = getattr(vars(module).get(ENTRY), "compiled", None)
+            vars(module)[ENTRY] = entry = Entry(call)
             entry.model, entry.compiled = model, compiled
         if model.inner is not model.module and entry.compiled:
             model.call = entry.compiled

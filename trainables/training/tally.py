@@ -24,6 +24,7 @@ class Tally:
         self.standing: set[str] = set()  # axes that act at every step, as a switch does
         self.on_aside: list[Callable[[], None]] = []
         self.preparing_s = 0.0  # in captures and compilations so far
+        self.is_warming = False  # since this was reset, a lever has seen a call that it may record the next time
         self.begin()
 
     def begin(self) -> None:
@@ -32,6 +33,7 @@ class Tally:
         self._steps: Counter[str] = Counter()
         self._latest: set[str] = set()
         self.reasons: dict[str, list[str]] = {}
+        self.limits: dict[str, str] = {}  # why a lever acts on only some of a model
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
@@ -65,3 +67,8 @@ class Tally:
             print(f"scalesweep: {axis} steps aside: {why}.", file=sys.stderr, flush=True)
             for action in self.on_aside:
                 action()
+
+    def limit(self, axis: str, how: str) -> None:
+        if axis not in self.limits:
+            self.limits[axis] = how
+            print(f"scalesweep: {axis} {how}.", file=sys.stderr, flush=True)

@@ -133,6 +133,13 @@ AXES = {
             conflict=_on_cpu("CUDA graphs need a GPU."),
         ),
         Axis(
+            "pad_lengths",
+            bool,
+            None,
+            "a Hugging Face transformer's sequences are padded to a few lengths, under its attention mask",
+        ),
+        Axis("cudnn_attention", bool, None, "attention may run in cuDNN, which plans anew for each length"),
+        Axis(
             "no_sync",
             bool,
             None,
@@ -215,6 +222,8 @@ _EFFECTS = {
     "cudnn_benchmark=true": "lets cuDNN pick its fastest convolutions",
     "compile=true": "compiles the model",
     "cuda_graphs=true": "replays the model's kernels without Python",
+    "pad_lengths=true": "pads sequences to a few lengths",
+    "cudnn_attention=false": "runs attention in kernels that suit any length",
     "fused_optimizer=true": "updates the weights in one kernel",
     "threads": "computes on {} threads",
     "threads=1": "computes on one thread",

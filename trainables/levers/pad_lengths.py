@@ -1,0 +1,108 @@
+"""Pads a transformer's sequences to a few lengths, which graphs can then hold, and cuts its outputs back.
+
+The attention mask hides what is added. Only the body of the model sees it: heads and losses get the true length.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import pad
+
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.levers.lever import Lever, Promise, Stage
+from scalesweep.trainables.training import batches
+from scalesweep.trainables.training.model import Call, Layer, Model, Order
+from scalesweep.trainables.training.reach import is_scalar
+from scalesweep.trainables.training.tally import StepAside
+from scalesweep.trainables.training.training import Training
+
+_AXIS = "pad_lengths"
+# Those of Hugging Face in which tokens meet through attention alone. Convolutions and experts would see the padding.
+KINDS = (
+    *("albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"),
+    *("gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3"),
+)
+_BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")
+
+
+def padded(length: int) -> int:
+    """Four lengths to each doubling, so that less than a quarter is added to a long one."""
+    step = max(16, 2 ** ((length - 1).bit_length() - 3))
+    return -(-length // step) * step
+
+
+def _is_body(module: Any) -> bool:
+    is_theirs = type(module).__module__.startswith("transformers.models.")
+    return is_theirs and getattr(module, "base_model", 0) is module and module.config.model_type in KINDS
+
+
+def _length(body: Model, module: Any, given: dict[str, Any]) -> int:
+    """Raises StepAside if padding might show."""
+    config, mask = module.config, given.get("attention_mask")
+    if not torch.is_tensor(mask) or mask.dim() != 2 or config._attn_implementation != "sdpa":
+        raise StepAside("the model has no attention mask with a row for each sample, or does not use SDPA")
+    for name, value in given.items():
+        is_by_token = name in _BY_TOKEN and torch.is_tensor(value) and value.shape[1:2] == mask.shape[1:]
+        if not (is_by_token or is_scalar(value) or name == "num_items_in_batch"):
+            raise StepAside(f"the model is given `{name}`")
+
+    def is_on(name: str) -> bool:
+        return bool(getattr(config, name, False) if given.get(name) is None else given[name])
+
+    if is_on("output_attentions") or (is_on("use_cache") and body.notes[_AXIS]):
+        raise StepAside("the model returns its attention or its cache; `use_cache=False` turns the latter off")
+    if body.state is None or body.state.reach.users_names:
+        raise StepAside("the script's own code runs inside the model, and would see the padding")
+    return int(mask.shape[1])
+
+
+def _pad(body: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+    given = ({"input_ids": args[0]} if args else {}) | kwargs
+    if _AXIS not in body.notes:
+        body.notes[_AXIS] = any(getattr(each, "is_causal", False) for each in module.modules())
+    try:
+        if len(args) > 1:
+            raise StepAside("the model is given its mask by position")
+        length = _length(body, module, given)
+    except StepAside as error:
+        body.tally.aside(_AXIS, str(error))
+        return inner(module, args, kwargs)
+    body.tally.acting.add(_AXIS)
+    if (target := padded(length)) == length or target > module.config.max_position_embeddings:
+        return inner(module, args, kwargs)
+    for name in given.keys() & _BY_TOKEN:
+        if (value := given[name]) is not None:
+            filler = (module.config.pad_token_id or 0) if name == "input_ids" else 0
+            given[name] = pad(value, (0, 0) * (value.dim() - 2) + (0, target - length), value=filler)
+
+    def cut(leaf: Any) -> Any:
+        return leaf[:, :length].contiguous() if torch.is_tensor(leaf) and leaf.dim() == 3 else leaf
+
+    return batches.map_leaves(cut, inner(module, (), given))
+
+
+def _of_part(part: Model, inner: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if not _is_body(module):
+        return inner(module, args, kwargs)
+    with part.known():
+        return _pad(part, inner, module, args, kwargs)
+
+
+def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+    if module is model.inner and _is_body(module):
+        return _pad(model, inner, module, args, kwargs)
+    with model.parts.wrapped(_of_part):
+        return inner(module, args, kwargs)
+
+
+def install(training: Training, on: bool, patches: Patches) -> None:
+    if on:
+        patches.enter_context(training.models.layered(Layer(_AXIS, Order.PADDING, _call, wraps_parts=True)))
+
+
+def can_act(training: Training) -> bool:
+    return any(_is_body(each) for model in training.models.all for each in model.inner.modules())
+
+
+LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install, lambda training: False if can_act(training) else None, can_act)
