@@ -1,7 +1,9 @@
-"""Eight public training scripts, and how each is started. They and their data are not part of this project.
+"""Fifteen public training scripts, and how each is started. They and their data are not part of this project.
 
-The folder holds pytorch/examples (77f55b9), kuangliu/pytorch-cifar (49b7aa9), karpathy/minGPT (37baab7) and
-karpathy/nanoGPT (3adf61e1), each with data of the usual shape, and a folder `jpegs` laid out as ImageNet is.
+The classic set: pytorch/examples (77f55b9), kuangliu/pytorch-cifar (49b7aa9), karpathy/minGPT (37baab7) and
+karpathy/nanoGPT (3adf61e1). The modern set: examples of Accelerate (16cb6eb80), PEFT (5d602fdbf), timm (aa4b5850c),
+Lightning (7f0c3436c) and PyG (5c6461b23), weiaicunzai/pytorch-cifar100 (11d8418f4) and zoubohao's DDPM (54532d61d).
+Each has data of the usual shape in its folder, and a folder `jpegs` is laid out as ImageNet is.
 """
 
 import functools
@@ -57,4 +59,15 @@ SCRIPTS = {
     "cifar": Script("pytorch-cifar", "made_up_data.py", 128),
     "mingpt": Script("minGPT", "chargpt.py", 64),
     "nanogpt": Script("nanoGPT", "train.py config/train_shakespeare_char.py", 64, "", SMALL_GPT, "--batch_size"),
+}
+VIT = "--model vit_small_patch16_224 --opt adamw --lr 5e-4 --weight-decay 0.05 --sched cosine --epochs 150"
+VIT += " --warmup-epochs 5 --reprob 0.5 --remode pixel --batch-size 256 --amp -j 4"
+MODERN = {
+    "bert": Script("bert", "nlp_example.py", 16),
+    "lora": Script("lora", "olora_finetuning.py --base_model facebook/opt-350m --num_epochs 8", 16),
+    "timm": Script("timm", f"train.py --data-dir jpegs {VIT}", 256),
+    "gan": Script("gan", "generative_adversarial_net.py", 32, backwards=2),
+    "pna": Script("pna", "examples/pna.py", 128),
+    "cifar100": Script("cifar100", "made_up_data.py -net vgg16", 128, "-gpu"),
+    "ddpm": Script("ddpm", "made_up_data.py", 80),
 }

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from public_scripts import SCRIPTS, trial
+from public_scripts import MODERN, SCRIPTS, trial
 
 
 def compiled(script):
@@ -45,10 +45,10 @@ RIVALS = {"compile": compiled, "doctor": doctored}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("rival", choices=RIVALS)
 parser.add_argument("folder", type=Path)
-parser.add_argument("scripts", nargs="*", default=SCRIPTS)
+parser.add_argument("scripts", nargs="*", default=SCRIPTS | MODERN)
 parser.add_argument("--pairs", type=int, default=2, help="of compile")
 options = parser.parse_intermixed_args()
 for name in options.scripts:
-    with contextlib.chdir(options.folder / SCRIPTS[name].folder):
-        began, result = time.monotonic(), RIVALS[options.rival](SCRIPTS[name])
+    with contextlib.chdir(options.folder / (SCRIPTS | MODERN)[name].folder):
+        began, result = time.monotonic(), RIVALS[options.rival]((SCRIPTS | MODERN)[name])
     print(f"{name}, in {time.monotonic() - began:.0f} s: {result}", flush=True)

@@ -6,7 +6,7 @@ import statistics
 import time
 from pathlib import Path
 
-from public_scripts import SCRIPTS
+from public_scripts import MODERN, SCRIPTS
 
 from scalesweep.sweeps import tune
 from scalesweep.trainables.vocabulary.axes import label
@@ -14,7 +14,7 @@ from scalesweep.trainables.vocabulary.axes import label
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 parser.add_argument("out", type=Path)
-parser.add_argument("scripts", nargs="*", default=SCRIPTS)
+parser.add_argument("scripts", nargs="*", default=SCRIPTS | MODERN)
 parser.add_argument("--budget", default="5m")
 options = parser.parse_intermixed_args()
 home, gains = options.out.absolute(), []
@@ -22,8 +22,8 @@ home.mkdir(exist_ok=True)
 store = f"sqlite:///{home}/mlflow.db"
 
 for name in options.scripts:
-    sweep = {"name": name, "command": f"python {SCRIPTS[name].arguments()}"}
-    with contextlib.chdir(options.folder / SCRIPTS[name].folder):
+    sweep = {"name": name, "command": f"python {(SCRIPTS | MODERN)[name].arguments()}"}
+    with contextlib.chdir(options.folder / (SCRIPTS | MODERN)[name].folder):
         began = time.monotonic()
         recipe = tune(sweep, home / name, budget=options.budget, mlflow=store)
         gains.append(recipe["gain"])

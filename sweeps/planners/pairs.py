@@ -47,10 +47,9 @@ class Pairs:
         return (_PAIRS - 1) * (self.trial_s(self._plain) + self.trial_s(self._best))
 
     def least_s(self) -> float:
-        """For the whole proof."""
+        """For the whole proof. The recipe's step is broken down only if there is more."""
         verified_s = self._verifier.steps * (self._plain.row["step_ms"] + self._best.row["step_ms"]) / 1000
-        probes_s = self._plain.row["trial_s"] - self.trial_s(self._plain) - verified_s
-        first_s = self.trial_s(self._plain) + self.trial_s(self._best) + verified_s + min(max(0, probes_s), 10)
+        first_s = self.trial_s(self._plain) + self.trial_s(self._best) + verified_s
         return float(first_s + self._later_s(self._can_switch))
 
     def _task(self, stage: Stage, number: int, live: bool = False, **more: Any) -> Task:
@@ -61,7 +60,8 @@ class Pairs:
     def first(self) -> Generator[Task, Row, str | None]:
         """Returns why the recipe cannot be had, if its trial shows that."""
         run, verifier = self._trials.run, self._verifier
-        tuned = yield from run(self._task(self._best, 0, probe=True, **verifier.wanted(self._best.point)))
+        probe = self._trials.left_s() - self.least_s() > self._plain.row["trial_s"] - self.trial_s(self._plain)
+        tuned = yield from run(self._task(self._best, 0, probe=probe, **verifier.wanted(self._best.point)))
         if not tuned["samples_per_s"]:
             return str(tuned["error"])
         plain = yield from run(self._task(self._plain, 0, stays=True, **verifier.wanted(self._plain.point)))

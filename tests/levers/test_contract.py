@@ -29,6 +29,7 @@ CASES = {
     "channels_last": {"channels_last": True},
     "compile": {"compile": True},
     "cuda_graphs": {"cuda_graphs": True},
+    "cudnn_attention": {"cudnn_attention": False},
     "cudnn_benchmark": {"cudnn_benchmark": True},
     "data": {"data": "device"},
     "detect_anomaly": {"detect_anomaly": True},
@@ -85,7 +86,7 @@ def plain():
 
 
 def test_every_lever_is_under_contract():
-    assert {*CASES, *OF_RANKS} == levers.declared().keys()
+    assert {*CASES, *OF_RANKS, "pad_lengths"} == levers.declared().keys()
 
 
 @pytest.mark.parametrize("axis", CASES)

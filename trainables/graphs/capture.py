@@ -81,6 +81,7 @@ class Capture:
         self.weights = [weight for weight in module.parameters() if weight.requires_grad]
         self._inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in batches.tensors(arguments)]
         self._arguments = _refill(arguments, self._inputs)
+        self.is_given_tensors = not arguments[1] and all(map(torch.is_tensor, arguments[0]))  # and nothing else
         self._kept = [each.data for each in state.placed]  # or a new tensor could come to have an old one's address
         self._backwards: dict[tuple[bool, ...], tuple[Callable[[], None], list[Any], list[Any]] | None] = {}
         self._wanted: list[tuple[bool, ...]] = []
@@ -144,8 +145,10 @@ class Capture:
     def replay(self, arguments: Any, tensors: list[torch.Tensor]) -> Any:
         while self._wanted:
             self._record_backward(self._wanted.pop())
-        copies = _Replay.apply(self, arguments, *tensors, *self.weights)
-        output, values = _refill(self._results, self._handed.results(copies, tensors, self._lasting))
+        results = self._handed.results(_apply(self, arguments, *tensors, *self.weights), tensors, self._lasting)
+        if type(self._results[0]) is torch.Tensor and not self._places:
+            return results[0]
+        output, values = _refill(self._results, results)
         for (holder, key), value in zip(self._places, values, strict=True):
             if key is WHOLE:
                 holder.extend(value)
@@ -232,3 +235,7 @@ class _Replay(torch.autograd.Function):
         if not rerun.is_graph_retained():
             capture.user, context.capture, context.arguments, context.recording = lambda: None, None, None, None
         return None, None, *(next(found) if needs else None for needs in context.needs)
+
+
+# Past the Python of `Function.apply`, which looks at each weight for the sake of torch.func.
+_apply = super(torch.autograd.Function, _Replay).apply  # type: ignore[misc]

@@ -45,7 +45,7 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
     alike = defaultdict(list)
     for row in (each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential)):
         for block in row.children():
-            alike[id(row), type(block), *(each.shape for each in block.parameters())].append(block)
+            alike[id(row), type(block), tuple(each.shape for each in block.parameters())].append(block)
     blocks = [block for row in alike.values() if len(row) >= _REPEATED for block in row]
     inside = {id(each) for block in blocks for each in block.parameters()}
     return blocks if 2 * len(inside) > len(list(model.parameters())) else []
@@ -53,7 +53,7 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
 
 class _Compiled:
     def __init__(self, model: Model) -> None:
-        self.ran, self._tally = False, model.tally
+        self._tally = model.tally
         self.blocks = weakref.WeakSet(each for each in _blocks(model.inner) if each in model.parts.all)
         self.has_entered = False  # one of them
         # Dynamo counts recompilations by code object, so each model gets its own.
@@ -69,11 +69,12 @@ class _Compiled:
         with self._tally.preparing():
             fast: Any = compile_fx(piece, examples, config_patches=own_masks)
         device = next((each.device for each in examples if isinstance(each, torch.Tensor)), torch.device("cpu"))
-        owner = weakref.proxy(self)
+        tally = self._tally
 
         def run(*inputs: Any) -> Any:
             moment = rerun.Moment(device)
-            outputs, owner.ran = fast(*inputs), True
+            outputs = fast(*inputs)
+            tally.acting.add(_AXIS)
             _keep_a_plain_way(piece, intermediate, inputs, outputs, moment)
             return outputs
 
@@ -126,7 +127,6 @@ def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any
         if module is not model.inner:
             raise StepAside("DataParallel makes new replicas at each step")
         compiled = model.notes.get(_AXIS) or model.notes.setdefault(_AXIS, _Compiled(model))
-        compiled.ran = False
         if compiled.blocks:
             with model.parts.wrapped(compiled.of_part):
                 output = inner(module, args, kwargs)
@@ -138,8 +138,6 @@ def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any
     except (StepAside, torch._dynamo.exc.TorchDynamoException) as error:
         why = reason(error)
     else:
-        if compiled.ran:
-            model.tally.acting.add(_AXIS)
         return output
     output = inner(module, args, kwargs)
     model.refuse(_AXIS, why)

@@ -146,9 +146,8 @@ def _find(model: Model, notes: _Notes, inner: Call, args: Any, kwargs: Any) -> C
     return capture
 
 
-def _replayed(model: Model, whole: Model, inner: Call, args: Any, kwargs: Any) -> tuple[Any] | None:
+def _replayed(model: Model, whole: Model, notes: _Notes, inner: Call, args: Any, kwargs: Any) -> tuple[Any] | None:
     """The output, in a tuple. `model` is the `whole`, or one of its parts."""
-    notes = _notes(model)
     try:
         capture = _find(model, notes, inner, args, kwargs)
     except Exception as error:
@@ -162,7 +161,8 @@ def _replayed(model: Model, whole: Model, inner: Call, args: Any, kwargs: Any) -
     if capture is None:
         return None
     model.tally.acting.add(_AXIS)
-    return (capture.replay((args, kwargs), batches.tensors((args, kwargs))),)
+    tensors = list(args) if capture.is_given_tensors else batches.tensors((args, kwargs))
+    return (capture.replay((args, kwargs), tensors),)
 
 
 @dataclass(frozen=True)
@@ -171,12 +171,12 @@ class _OfParts:
 
     def __call__(self, part: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
         whole = self.whole
-        if not _notes(part).is_split:
+        if not (notes := _notes(part)).is_split:
             part.layers, part.modes = whole.layers, whole.modes
             with whole.parts.wrapped(self, is_on=False), part.known():
-                if replayed := _replayed(part, whole, inner, args, kwargs):
+                if replayed := _replayed(part, whole, notes, inner, args, kwargs):
                     return replayed[0]
-                if not _notes(part).is_split:
+                if not notes.is_split:
                     return inner(module, args, kwargs)
         return inner(module, args, kwargs)
 
@@ -185,7 +185,8 @@ def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any
     if "_is_replica" in module.__dict__:
         model.tally.aside(_AXIS, "DataParallel makes new replicas at each step")
         return inner(module, args, kwargs)
-    if not (notes := _notes(model)).is_split and (replayed := _replayed(model, model, inner, args, kwargs)):
+    notes = model.notes.get(_AXIS) or _notes(model)
+    if not notes.is_split and (replayed := _replayed(model, model, notes, inner, args, kwargs)):
         return replayed[0]
     with model.parts.wrapped(_OfParts(model), notes.is_split):
         return inner(module, args, kwargs)

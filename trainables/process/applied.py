@@ -16,7 +16,7 @@ from scalesweep.trainables.live import reporting
 from scalesweep.trainables.training.training import Training
 from scalesweep.trainables.vocabulary.job import ACCOUNT, Job
 
-_AUDIT_EVERY = 16_384  # calls; an audit costs as much as 30 to 50 tuned steps
+_AUDIT_EVERY = 32_768  # calls; an audit costs as much as 30 to 50 tuned steps
 _ACCOUNT_EVERY = 1000  # steps, for a training that is killed
 
 

@@ -1,0 +1,146 @@
+"""Levers that act on a model's parts, and on transformers whose lengths vary, train what the script trains."""
+
+import textwrap
+
+import pytest
+import torch
+
+from scalesweep.trainables.levers import pad_lengths
+from scalesweep.trainables.levers.compile import graphs_compiled
+from support.applying import run
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+GRAPHS, PAD = {"cuda_graphs": True}, {"pad_lengths": True}
+BLOCKS = """
+from torch.utils.checkpoint import checkpoint
+class Block(nn.Sequential):
+    gain = 1
+    def __init__(self):
+        super().__init__(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout({dropout}), nn.Linear(16, 8))
+    def forward(self, x):
+        return x + self.gain * super().forward(x)
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.last = nn.ModuleList(Block() for _ in range(4)), nn.Linear(8, 2)
+    def forward(self, x):
+        for at, block in enumerate(self.blocks):
+{call}
+        return self.last(x)
+model, result = Net().to(device), []
+optimizer = torch.optim.SGD(model.parameters(), 0.02, 0.9)
+for step, x in enumerate(torch.randn(40, 16, 8).to(device)):
+    late = step >= 20
+{before}
+    loss = (model(x) - x[:, :2]).square().mean() + {more}
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    result.append(loss.item())
+result += [each.float().sum().item() for each in model.state_dict().values()]
+"""
+WAITS = "x = block(x) / (1 + (x.sum().item() > 1e9))"
+
+
+def blocks(call=WAITS, before="", more="0", dropout=0.1):
+    parts = {"call": textwrap.indent(call, " " * 12), "before": textwrap.indent(before, " " * 4)}
+    return BLOCKS.format(more=more, dropout=dropout, **parts)
+
+
+def same(code, settings, device, rel=1e-3):
+    plain, levered = run(code, None, device), run(code, settings, device)
+    assert levered.result == pytest.approx(plain.result, rel=rel, abs=rel)
+    return levered
+
+
+SPLIT = {
+    "it waits for the card": blocks(),
+    "it drops layers at random": blocks("x = block(x) if random.random() > 0.2 else x"),
+    "it sets a part's state": blocks("block.gain = 1 + late * (x.sum().item() < 1e9) / 2\nx = block(x)"),
+    "it writes to a part's output": blocks(WAITS + "\nx = block(x).mul_(0.5)"),
+    "a part is replaced": blocks(before="if step == 20: model.blocks[1] = Block().to(device)"),
+    "a part gets a hook": blocks(before="if step == 20: model.blocks[1][2].register_forward_hook(lambda *a: a[2] / 2)"),
+    "the script calls a part itself": blocks(more="model.blocks[0](x).square().mean()"),
+    "a part is frozen": blocks(before="model.blocks[0].requires_grad_(not late)"),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", SPLIT)
+def test_the_parts_of_a_model_are_captured_though(name, device):
+    levered = same(SPLIT[name], GRAPHS, device)
+    assert levered.share("cuda_graphs") > 0.75 and "only parts" in levered.training.tally.limits["cuda_graphs"]
+    assert not any("_compiled_call_impl" in vars(each) for each in levered.variables["model"].modules())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_part_is_left_to_run_again(reentrant, device):
+    code = blocks(f"x = checkpoint(block, x, use_reentrant={reentrant}) if at else block(x)")
+    assert (same(code, GRAPHS, device).share("cuda_graphs") > 0.75) != reentrant  # which no audit can run again
+
+
+@pytest.mark.parametrize(
+    ("settings", "device"), [({}, "cpu"), *(pytest.param(each, "cuda", marks=pytest.mark.gpu) for each in ({}, GRAPHS))]
+)
+def test_a_repeated_block_is_compiled_once(settings, device):
+    before = graphs_compiled()
+    levered = same(blocks(dropout=0), {"compile": True} | settings, device, 5e-3)
+    assert graphs_compiled() - before <= 2 + 2 * bool(settings)  # the first block's input needs no gradient
+    assert all(levered.share(axis) > 0.8 for axis in ("compile", *settings))
+
+
+TRANSFORMER = """
+import transformers
+sizes = dict(vocab_size=50, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=2)
+sizes |= dict(intermediate_size=32, ffn_dim=32, hidden_dim=32, word_embed_proj_dim=16, embedding_size=16, head_dim=8)
+config = transformers.AutoConfig.for_model("{kind}", **sizes, use_cache=False, pad_token_id=1)
+vars(config).update({{name: 0.0 for name, value in vars(config).items() if "drop" in name and type(value) is float}})
+model = transformers.AutoModelForSequenceClassification.from_config(config).to(device).train()
+optimizer, result, more = torch.optim.SGD(model.parameters(), 0.05), [], {{}}
+for step in range({steps}):
+    ids = torch.randint(2, 50, (4, random.randrange(6, 32))).to(device)
+    ids[1, -4:] = ids[2, :3] = 1
+{before}
+    out = model(input_ids=ids, attention_mask=(ids != 1).long(), labels=ids[:, 3] % 2, **more)
+    optimizer.zero_grad()
+    out.loss.backward()
+    optimizer.step()
+    result += [out.loss.item(), *(each.view(-1).abs().mean().item() for each in out.hidden_states or ())]
+"""
+
+
+def transformer(kind="bert", steps=40, before=""):
+    return TRANSFORMER.format(kind=kind, steps=steps, before=textwrap.indent(before, " " * 4))
+
+
+@pytest.mark.parametrize("kind", pad_lengths.KINDS)
+def test_padding_changes_nothing_in(kind):
+    levered = same(transformer(kind, 6, "more = {'output_hidden_states': step > 3}"), PAD, "cpu", 1e-5)
+    assert levered.share("pad_lengths") >= 0.5, levered.why("pad_lengths")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["bert", "opt", "llama"])
+def test_graphs_hold_a_transformer_whose_lengths_vary(kind, device):
+    levered = same(transformer(kind), GRAPHS | PAD | {"cudnn_attention": False}, device)
+    assert levered.share("cuda_graphs") > 0.75 and levered.share("pad_lengths") > 0.9
+
+
+SEEN = {
+    "own code": "if step == 20: model.bert.encoder.register_forward_hook(lambda *a: result.append(a[2][0].shape[1]))",
+    "its attention": "more = {'output_attentions': step >= 20}",
+    "`encoder_attention_mask`": "more = {'encoder_attention_mask': ids} if step >= 20 else {}",
+}
+
+
+@pytest.mark.parametrize("name", SEEN)
+def test_padding_steps_aside_where_it_would_be_seen_by(name):
+    levered = same(transformer(before=SEEN[name]), PAD, "cpu", 1e-5)
+    assert 0.4 < levered.share("pad_lengths") <= 0.5 and name in levered.why("pad_lengths")
+
+
+def test_few_lengths_are_left_and_little_is_added():
+    lengths = torch.tensor([[length, pad_lengths.padded(length)] for length in range(1, 4097)])
+    assert len(lengths[:512, 1].unique()) == 16 and all(pad_lengths.padded(int(n)) == n for n in lengths[:, 1].unique())
+    assert (lengths[:, 1] >= lengths[:, 0]).all() and (lengths[64:, 1] < 1.25 * lengths[64:, 0]).all()
