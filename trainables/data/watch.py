@@ -10,6 +10,7 @@ import pickle
 import re
 import sys
 import traceback
+import types
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,16 +32,23 @@ Files = dict[Any, Any]  # the stamp of each path
 
 
 class _Digest(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.fast = True  # or equal values would differ in which of their parts are one object
+        self._met: dict[int, Any] = {}  # a graph's parts point back at it
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):  # its own way takes all of a view's storage
             return str, (f"{value.shape} {value.dtype} {checksum(value.to_dense())}",)
+        if hasattr(value, "__dict__") and not isinstance(value, type | types.FunctionType):
+            if id(value) in self._met:
+                return int, (list(self._met).index(id(value)),)
+            self._met[id(value)] = value
         return NotImplemented
 
 
 def digest(value: Any) -> int:
-    pickler = _Digest(written := io.BytesIO())
-    pickler.fast = True  # or equal values would differ in which of their parts are one object
-    pickler.dump(value)
+    _Digest(written := io.BytesIO()).dump(value)
     return zlib.crc32(written.getbuffer())
 
 

@@ -36,8 +36,8 @@ TERMINAL = "terminal"
 
 
 def enough_steps(step_s: float) -> int:
-    """To verify a loss curve: those of three seconds, within limits."""
-    return min(max(int(3 / step_s), 16), 60)
+    """To verify a loss curve: those of three seconds, or of up to sixteen where steps are long."""
+    return min(max(int(3 / step_s), min(16, int(16 / step_s)), 8), 60)
 
 
 @dataclass(frozen=True)
