@@ -1,7 +1,7 @@
 """Does a recipe hold to a run's end? python benchmarks/whole_runs.py FOLDER OUT [SCRIPT...] [--budget 3m]
 
 Each script is tuned, and then run under `apply` and as it is, by stopwatch. Two more plain runs, from other seeds, show
-how far its final figure moves by chance. Those two run side by side, since they are not timed.
+how far its final figure moves by chance. Those run first, side by side, since they are not timed.
 """
 
 import argparse
@@ -16,23 +16,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SCALESWEEP = [sys.executable, "-m", "scalesweep.sweeps"]
-# The folder, the command, what shortens it, its option for a seed, and its final figure. cifar100 is never seeded, and
-# is ended at that line.
+# The folder, the command, the epochs that are run and the option for them, its option for a seed, and its final figure.
+# cifar100 has neither option, and is ended at that line.
 SCRIPTS = {
-    "mnist": ("examples/mnist", "main.py", "--epochs 4", "--seed", r"Accuracy: (\d+)/"),
+    "mnist": ("examples/mnist", "main.py", 4, "--epochs {epochs}", "--seed", r"Accuracy: (\d+)/"),
     "lstm": (
-        "examples/word_language_model",
-        "main.py --accel",
-        "--epochs 2 --save {seed}.pt",
-        "--seed",
-        r"test ppl +([\d.]+)",
+        *("examples/word_language_model", "main.py --accel"),
+        *(2, "--epochs {epochs} --save {seed}.pt", "--seed", r"test ppl +([\d.]+)"),
     ),
     "cifar100": (
-        "cifar100",
-        "made_up_data.py -net vgg16 -gpu",
-        "",
-        "",
-        r"Epoch: 4, Average loss: ([\d.]+, Acc\w+: [\d.]+)",
+        *("cifar100", "made_up_data.py -net vgg16 -gpu"),
+        *(4, "", "", r"Epoch: 4, Average loss: ([\d.]+, Acc\w+: [\d.]+)"),
     ),
 }
 
@@ -42,17 +36,18 @@ parser.add_argument("out", type=Path)
 parser.add_argument("scripts", nargs="*", default=SCRIPTS)
 parser.add_argument("--budget", default="5m")
 options = parser.parse_intermixed_args()
+options.out.mkdir(exist_ok=True)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would pass on ignoring it
 
 
 def train(name, seed, *launcher):
     """Its final figure, its seconds, and what `apply` said."""
-    folder, command, shorter, seeding, figure = SCRIPTS[name]
+    folder, command, epochs, shorter, seeding, figure = SCRIPTS[name]
     words = [
         *launcher,
         "python",
         "-u",
-        *f"{command} {shorter.format(seed=seed)}".split(),
+        *f"{command} {shorter.format(seed=seed, epochs=epochs)}".split(),
         *([seeding, str(seed)] if seeding else []),
     ]
     began, lines, seconds = time.monotonic(), [], None
@@ -67,31 +62,22 @@ def train(name, seed, *launcher):
     return found[-1], seconds or time.monotonic() - began, "".join(line for line in lines if "scalesweep: " in line)
 
 
+with ThreadPoolExecutor() as pool:
+    seeded = {name: [pool.submit(train, name, seed) for seed in (2, 3)] for name in options.scripts}
 for name in options.scripts:
-    folder, command, *_ = SCRIPTS[name]
-    out = options.out.absolute() / name
-    if not (out / "recipe.json").exists():
-        tune = [
-            "tune",
-            "--out",
-            out,
-            "--budget",
-            options.budget,
-            "--mlflow",
-            f"{out}.db",
-            "--",
-            "python",
-            *command.split(),
-        ]
-        subprocess.run([*SCALESWEEP, *tune], cwd=options.folder / folder, check=True)
+    folder, command, epochs, *_ = SCRIPTS[name]
+    out, began = options.out.absolute() / name, time.monotonic()
+    how = ["--out", out, "--budget", options.budget, "--mlflow", options.out.absolute() / "mlflow.db"]
+    tune = [*SCALESWEEP, "tune", *how, f"--epochs={epochs}", "--", "python", *command.split()]
+    subprocess.run(tune, cwd=options.folder / folder, check=True)
+    tune_s, recipe = time.monotonic() - began, json.loads((out / "recipe.json").read_text())
     applied, tuned_s, said = train(name, 1, *SCALESWEEP, "apply", out, "--")
     print(said, end="", flush=True)
     plain, plain_s, _ = train(name, 1)
-    with ThreadPoolExecutor() as pool:
-        others = [figure for figure, *_ in pool.map(train, [name] * 2, (2, 3))]
-    gain = json.loads((out / "recipe.json").read_text())["gain"]
+    others = [each.result()[0] for each in seeded[name]]
     print(
-        f"{name}: tune said {gain:.2f}x; by stopwatch {plain_s:.1f} s "
-        f"became {tuned_s:.1f} s, {plain_s / tuned_s:.2f}x; it ends at {applied}, plain seeds at {[plain, *others]}",
+        f"{name}: in {tune_s:.0f} s tune said {recipe['gain']:.2f}x, and that {recipe['run_s_before'] or 0:.1f} s would "
+        f"become {recipe['run_s'] or 0:.1f} s; by stopwatch {plain_s:.1f} s became {tuned_s:.1f} s, "
+        f"{plain_s / tuned_s:.2f}x; it ends at {applied}, plain seeds at {[plain, *others]}",
         flush=True,
     )

@@ -17,7 +17,7 @@ from scalesweep.sweeps.planners.schedule import Row
 from scalesweep.trainables.vocabulary.axes import LIVE_AXES, label
 
 WORTH = 1.05  # the least gain of one lever in its look
-_CLOSE = 0.93, 1.25  # gains that the host's drift could explain, or hide
+_CLOSE = 0.8, 1.25  # gains that the host's drift could explain or hide, or what a profiler has left behind
 _HARMS = 0.8  # on a CPU, where no wait for a card can come to hide its cost, such a lever is not tried again
 _PAUSES_DIFFER = 1.3
 _AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster

@@ -533,3 +533,12 @@ def test_what_a_model_hands_out_has_the_scripts_own_layout(handed, share, device
             result.append((out if model.kept is None else model.kept)[0].view(-1)[5].item())
         """
     assert same(code, {"channels_last": True}, device).share("channels_last") >= share
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hooked", [False, True])
+def test_attention_with_dropout_keeps_its_seed_where_each_backward_pass_looks_for_it(hooked):
+    forward = "q = h.view(1, 2, 8, 16)\nout = out + F.scaled_dot_product_attention(q, q, q, dropout_p=0.2).mean()"
+    code = loop(forward + "\nh.register_hook(lambda g: g * GAIN)" * hooked, "GAIN = 1")
+    code = code.replace("    loss.backward()", "    GAIN = 1 + late\n    loss.backward()\n    GAIN = 1")
+    assert same(code, {"cuda_graphs": True}, "cuda").share("cuda_graphs") > 0.75

@@ -12,6 +12,7 @@ from torch import nn
 from scalesweep.trainables.graphs import recorder, recurrent
 from scalesweep.trainables.graphs.inspection import inspected
 from scalesweep.trainables.graphs.outputs import Outputs
+from scalesweep.trainables.graphs.saved import Saved
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.training import batches, chance, graph, rerun
 from scalesweep.trainables.training.intermediates import Recording
@@ -85,6 +86,7 @@ class Capture:
         self._kept = [each.data for each in state.placed]  # or a new tensor could come to have an old one's address
         self._backwards: dict[tuple[bool, ...], tuple[Callable[[], None], list[Any], list[Any]] | None] = {}
         self._wanted: list[tuple[bool, ...]] = []
+        self._saved = Saved()
         aliases = {id(weight): nn.Parameter(weight.data) for weight in self.weights}
         self._sources = [each for each in (*self._inputs, *aliases.values()) if each.requires_grad]
         with _aliased(module, aliases):
@@ -99,8 +101,7 @@ class Capture:
         self._state = weakref.ref(state) if has_python else None
 
     def _run(self, module: nn.Module, before: Snapshot) -> None:
-        # Without these hooks, autograd would refuse its saved tensors once the optimizer has written to them.
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        with self._saved.hooks():
             output = self.inner(module, *self._arguments)
         self._places, values = _effects(before)
         self._results = output, values

@@ -17,6 +17,16 @@ def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
+def _is_roomy(device: torch.device) -> bool:
+    return bool(3 * torch.cuda.memory_reserved(device) < torch.cuda.get_device_properties(device).total_memory)
+
+
+def _make_room(device: torch.device) -> None:
+    """A capture cannot take over what the allocator has cached, and giving that back takes long."""
+    if not _is_roomy(device):
+        torch.cuda.empty_cache()
+
+
 class Recorder:
     """For one call of a model. Its graphs share their memory."""
 
@@ -28,7 +38,8 @@ class Recorder:
     @staticmethod
     def has_room(device: torch.device) -> bool:
         """Each capture keeps its memory. After another, a call that is not captured must still fit."""
-        return bool(3 * torch.cuda.memory_reserved(device) < torch.cuda.get_device_properties(device).total_memory)
+        _make_room(device)
+        return _is_roomy(device)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -56,7 +67,7 @@ class Recorder:
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns what replays it. Nothing runs on the card now."""
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.empty_cache()
+        _make_room(self._device)
         with self.aside():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # a loader's thread pins meanwhile
             try:

@@ -131,4 +131,8 @@ def observe(training: Training) -> str:
     return {(False, False): "fp32", (True, True): "tf32"}.get(rerun.tf32(), "default")
 
 
-LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install, observe)
+def can_act(training: Training) -> bool:
+    return all(each.dtype is torch.float32 for each in training.all_weights() if each.is_floating_point())
+
+
+LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install, observe, can_act)

@@ -49,6 +49,7 @@ class Outcome:
 def run_trial(job: Job, nodes: Sequence[Runner], shares: Sequence[NodeShare]) -> Outcome:
     """It starts again if the ranks need another mode, and with less to do if the script ends too soon."""
     began, inputs, flags, budget_s = time.time(), Inputs(), list[str](), job.budget_s
+    log = ""
     while True:
         results = _attempt(job, nodes, shares)
         job = replace(job, budget_s=budget_s - (time.time() - began))
@@ -60,7 +61,7 @@ def run_trial(job: Job, nodes: Sequence[Runner], shares: Sequence[NodeShare]) ->
             continue
         outcome = _combine(job, results)
         if results[0].continued and outcome.status in ("failed", "oom"):  # the trials before may be to blame
-            job = replace(job, continues=False)
+            job, log = replace(job, continues=False), f"--- started again, after: {outcome.error} ---\n"
             continue
         if "stepped_s" in outcome.figures and job.steps and job.kind != VERIFY:
             job = replace(job, steps=0)
@@ -75,7 +76,9 @@ def run_trial(job: Job, nodes: Sequence[Runner], shares: Sequence[NodeShare]) ->
         outcome = replace(outcome, status="failed", error="No way of starting the ranks worked; see the log.")
     figures = {name: value for name, value in outcome.figures.items() if name not in _ON_THE_WAY}
     figures |= {"started_at_s": began, "trial_s": time.time() - began}
-    return replace(outcome, figures=figures, flags=outcome.flags + flags, modes=job.modes, inputs=inputs)
+    return replace(
+        outcome, figures=figures, flags=outcome.flags + flags, modes=job.modes, inputs=inputs, log=log + outcome.log
+    )
 
 
 def _attempt(job: Job, nodes: Sequence[Runner], shares: Sequence[NodeShare]) -> list[NodeResult]:

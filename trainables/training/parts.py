@@ -28,10 +28,13 @@ class Entry(staticmethod):
         return type(None), ()  # for the modules that copy all their attributes, as RNNs do
 
 
-def _may_run_again() -> bool:
+def _may_run_again() -> Any:
     """As a checkpointed part does in the backward pass, by when nothing wraps it. A capture has hooks of its own."""
     assert _saving_hooks
-    return not torch.is_grad_enabled() or (_saving_hooks(True) or (torch.Tensor.detach,))[0] is not torch.Tensor.detach
+    hooks = _saving_hooks(True)
+    return not torch.is_grad_enabled() or (
+        hooks and not str(getattr(hooks[0], "__module__", "")).startswith("scalesweep.")
+    )
 
 
 class Parts:

@@ -1,5 +1,7 @@
 """A running training, as levers see it. A trial and `apply` make the same one."""
 
+import gc
+import os
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +36,8 @@ class Training:
 
     def watch(self, patches: Patches) -> None:
         patches.add(self.steps.on_step, self.tally.close_step)
+        if self.device == "cuda":  # a worker that collected our dead graphs or events would die in CUDA
+            os.register_at_fork(after_in_child=gc.freeze)
         for part in (self.steps, self.models, self.loaders, self.wrappers):
             part.watch(patches)
 
