@@ -76,8 +76,8 @@ for name in options.scripts:
     plain, plain_s, _ = train(name, 1)
     others = [each.result()[0] for each in seeded[name]]
     print(
-        f"{name}: in {tune_s:.0f} s tune said {recipe['gain']:.2f}x, and that {recipe['run_s_before'] or 0:.1f} s would "
-        f"become {recipe['run_s'] or 0:.1f} s; by stopwatch {plain_s:.1f} s became {tuned_s:.1f} s, "
+        f"{name}: in {tune_s:.0f} s tune said {recipe['gain']:.2f}x, and that {recipe['run_s_before'] or 0:.1f} s "
+        f"would become {recipe['run_s'] or 0:.1f} s; by stopwatch {plain_s:.1f} s became {tuned_s:.1f} s, "
         f"{plain_s / tuned_s:.2f}x; it ends at {applied}, plain seeds at {[plain, *others]}",
         flush=True,
     )

@@ -10,7 +10,7 @@ from scalesweep.analysis.record.schema import trials_table
 
 _FEED, _HOST, _COMPUTE = 0.05, 0.1, 0.3  # the least shares of a step that are worth a trial
 _BINDS = 0.2  # a wait of this share hides any gain in the work that comes after it
-_FILL_SHARE = 0.03  # of the budget, that each trial may spend filling a cache
+_FILL_SHARE = 0.08  # of the budget, that filling a cache may take; a tuning does it three to five times
 _SHORT_EPOCH_SECONDS = 60  # in longer epochs, starting the workers again costs next to nothing
 _MOST_WORKERS, _BATCH_GROWTH = 32, 8
 _BUCKETS = 6
@@ -96,16 +96,19 @@ def _deterministic(step: Step) -> Iterator[Change]:
         yield Change({"deterministic": False}, _HOST)
 
 
-def _cache(step: Step) -> Iterator[Change]:
-    row, share = step.row, step.shares["input"] + step.shares["transfer"]
-    if not step.has_loader or share <= _FEED:
-        return
+def _slow_to_fill(step: Step) -> str | None:
+    row = step.row
     sample_s = (row["load_ms"] or 0) / 1000 * row["gpus"] / row["global_batch"]
     fill_s = sample_s * (row.get("dataset_samples") or 0) / step.cores  # each rank reads all of it
     minutes = math.ceil(fill_s / _FILL_SHARE / 60)
-    slow = f"Reading the dataset would add about {fill_s:,.0f} s to each trial. --budget {minutes}m allows it."
-    refusal = slow if fill_s > max(5, _FILL_SHARE * step.budget_s) else None
-    yield Change({"cache": "device" if step.cuda else "host"}, share, refusal=refusal)
+    slow = f"Reading the dataset would add about {fill_s:,.0f} s to each start. --budget {minutes}m allows it."
+    return slow if fill_s > max(5, _FILL_SHARE * step.budget_s) else None
+
+
+def _cache(step: Step) -> Iterator[Change]:
+    if not step.has_loader or (share := step.shares["input"] + step.shares["transfer"]) <= _FEED:
+        return
+    yield Change({"cache": "device" if step.cuda else "host"}, share, refusal=_slow_to_fill(step))
     if step.cuda:
         yield Change({"cache": "host"}, share, ("cache", "device", "failed"))
 
@@ -125,6 +128,7 @@ def _input(step: Step) -> Iterator[Change]:
     if count != row["workers"]:
         extras = {name: True for name, helps in (("pin_memory", step.cuda), ("persistent_workers", is_short)) if helps}
         yield Change({"workers": count} | extras, share)
+    yield Change({"cache_images": True}, share, refusal=_slow_to_fill(step))
 
 
 def _rows(step: Step) -> Iterator[Change]:

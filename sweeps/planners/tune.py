@@ -32,7 +32,7 @@ from scalesweep.trainables.vocabulary.secrets import redact
 _PROVEN = 1.02  # the least gain of the recipe, at the low end
 _VERSIONS = ("python", "torch", "cuda", "cudnn")
 _START_NOISE_SECONDS = 3
-_SLOW_TO_BEGIN = ("compile", "cache", "cudnn_benchmark", "cuda_graphs")
+_SLOW_TO_BEGIN = ("compile", "cache", "cache_images", "cudnn_benchmark", "cuda_graphs")
 _HUNG, _HUNG_SECONDS = 8, 30  # a look at any other lever is ended after so many usual ones, and not before these
 
 

@@ -86,7 +86,7 @@ def plain():
 
 
 def test_every_lever_is_under_contract():
-    assert {*CASES, *OF_RANKS, "pad_lengths"} == levers.declared().keys()
+    assert {*CASES, *OF_RANKS, "pad_lengths", "cache_images"} == levers.declared().keys()
 
 
 @pytest.mark.parametrize("axis", CASES)

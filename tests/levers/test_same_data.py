@@ -227,3 +227,13 @@ def test_a_view_of_a_writable_memory_map_is_never_written_to(view, settings):
 
 def test_labels_that_python_hashes_alike_are_told_apart():
     same(loop(setup="data.labels[:] = [-1] * 400", change="data.labels[:] = [-2] * 400"), {"cache": "host"})
+
+
+def test_samples_whose_parts_point_back_at_them_are_cached():
+    setup = "class Graph:\n    def __init__(self, x): self.x, self.store = x, {'parent': self}"
+    collate = "lambda graphs: (torch.stack([each.x for each in graphs]), torch.ones(1))"
+    code = loop("return Graph(x)", setup, loader=f"data, 40, collate_fn={collate}")
+    code = code.replace("class Graph:", "import __main__\nclass Graph:\n    __module__ = '__main__'")
+    code = code.replace("\nloader, model", "\n__main__.Graph = Graph\nloader, model")
+    cached = run(code, {"cache": "host"})
+    assert cached.result == run(code).result and cached.share("cache") == 1

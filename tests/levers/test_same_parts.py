@@ -127,8 +127,15 @@ def test_graphs_hold_a_transformer_whose_lengths_vary(kind, device):
     assert levered.share("cuda_graphs") > 0.75 and levered.share("pad_lengths") > 0.9
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_hidden_states_that_are_asked_for_only_later_are_all_there(device):
+    asked = "if not step: model(ids, output_hidden_states=True)\nmore = {'output_hidden_states': step > 30}"
+    assert same(transformer(before=asked), GRAPHS | PAD, device).share("pad_lengths") > 0.9
+
+
 SEEN = {
-    "own code": "if step == 20: model.bert.encoder.register_forward_hook(lambda *a: result.append(a[2][0].shape[1]))",
+    "foreign layer": "if step == 20: model.bert.embeddings.dropout = torch.ao.quantization.FakeQuantize()",
+    "a hook": "if step == 20: model.bert.encoder.register_forward_hook(lambda *a: result.append(a[2][0].shape[1]))",
     "its attention": "more = {'output_attentions': step >= 20}",
     "`encoder_attention_mask`": "more = {'encoder_attention_mask': ids} if step >= 20 else {}",
 }

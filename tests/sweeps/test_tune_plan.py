@@ -92,10 +92,10 @@ def test_nor_on_one_that_workers_slow_by_filling_every_core(tmp_path, busy_cores
 def test_a_cache_is_costed_by_the_dataset_and_names_the_budget_that_allows_it(tmp_path):
     endless = Played(tmp_path / "endless", changes=lambda _: {"epoch_samples": 1e10})
     assert endless.recipe.settings["cache"] == "device"
-    large = {"dataset_samples": 2.56e5, "cores": 16}
+    large = {"dataset_samples": 5.12e5, "cores": 16}
     reason = Played(tmp_path / "large", changes=lambda _: large).reasons["cache"]
-    assert "about 20 s" in reason and "--budget 12m" in reason
-    assert Played(tmp_path / "longer", changes=lambda _: large, budget_seconds=720).recipe.settings["cache"] == "device"
+    assert "about 40 s" in reason and "--budget 9m" in reason
+    assert Played(tmp_path / "longer", changes=lambda _: large, budget_seconds=540).recipe.settings["cache"] == "device"
 
 
 def test_no_trial_is_spent_on_a_lever_with_nothing_to_act_on(tmp_path):

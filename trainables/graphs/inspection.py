@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -54,12 +55,18 @@ class _Operators(TorchDispatchMode):
 def inspected(device: torch.device, watched: Iterable[torch.Tensor]) -> Iterator[None]:
     """Raises StepAside afterwards. `watched` are the tensors that a guard will see replaced."""
     operators, drawn, outside = _Operators(device, watched), chance.states(), list[str]()
+    own: set[ContextVar[Any]] = set()
     if sys.getprofile():
         raise StepAside("a profiler is running")
 
     def see(frame: Any, event: str, called: Any) -> None:
         if frame.f_code.co_filename == checkpoint.__file__:  # its Python runs again in the backward pass
             outside.append("checkpoint")
+        if event == "c_call" and isinstance(variable := getattr(called, "__self__", None), ContextVar):
+            if called.__name__ == "set":
+                own.add(variable)
+            elif variable not in own and owner(frame.f_code.co_filename) not in (STANDARD, "torch"):
+                outside.append("ContextVar.get")  # as Hugging Face does, to collect each layer's output
         is_outside = event == "c_call" and (called.__module__ in _OUTSIDE or called.__name__ in _OUTSIDE_CALLS)
         if is_outside and called.__name__ not in ("sleep", "fspath"):
             name = called.__name__

@@ -3,7 +3,7 @@
 The attention mask hides what is added. Only the body of the model sees it: heads and losses get the true length.
 """
 
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from scalesweep.trainables.levers.lever import Lever, Promise, Stage
 from scalesweep.trainables.training import batches
 from scalesweep.trainables.training.model import Call, Layer, Model, Order
 from scalesweep.trainables.training.reach import is_scalar
+from scalesweep.trainables.training.snapshot import Snapshot
 from scalesweep.trainables.training.tally import StepAside
 from scalesweep.trainables.training.training import Training
 
@@ -23,6 +24,8 @@ KINDS = (
     *("albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"),
     *("gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3"),
 )
+_LAYERS = ("torch.nn.", "transformers.", "peft.", "bitsandbytes.")
+_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 _BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")
 
 
@@ -37,7 +40,29 @@ def _is_body(module: Any) -> bool:
     return is_theirs and getattr(module, "base_model", 0) is module and module.config.model_type in KINDS
 
 
-def _length(body: Model, module: Any, given: dict[str, Any]) -> int:
+class _Inside(NamedTuple):
+    state: Snapshot | None
+    is_causal: bool
+    is_by_token: bool  # no code runs in it that might look along the sequence, as NEFTune's hook or an observer does
+
+
+def _inside(body: Model) -> _Inside:
+    if (known := body.notes.get(_AXIS)) and known.state is body.state:
+        return cast(_Inside, known)
+    modules = list(body.inner.modules())
+    hooks = [hook for each in modules for hook in (*each._forward_hooks.values(), *each._forward_pre_hooks.values())]
+    is_by_token = (
+        body.state is not None
+        and not body.state.reach.users_names
+        and all(type(each).__module__.startswith(_LAYERS) and "Batch" not in type(each).__name__ for each in modules)
+        and all(getattr(hook, "__name__", None) in _HOOKS for hook in hooks)
+    )
+    found = _Inside(body.state, any(getattr(each, "is_causal", False) for each in modules), is_by_token)
+    body.notes[_AXIS] = found
+    return found
+
+
+def _length(inside: _Inside, module: Any, given: dict[str, Any]) -> int:
     """Raises StepAside if padding might show."""
     config, mask = module.config, given.get("attention_mask")
     if not torch.is_tensor(mask) or mask.dim() != 2 or config._attn_implementation != "sdpa":
@@ -50,21 +75,19 @@ def _length(body: Model, module: Any, given: dict[str, Any]) -> int:
     def is_on(name: str) -> bool:
         return bool(getattr(config, name, False) if given.get(name) is None else given[name])
 
-    if is_on("output_attentions") or (is_on("use_cache") and body.notes[_AXIS]):
+    if is_on("output_attentions") or (is_on("use_cache") and inside.is_causal):
         raise StepAside("the model returns its attention or its cache; `use_cache=False` turns the latter off")
-    if body.state is None or body.state.reach.users_names:
-        raise StepAside("the script's own code runs inside the model, and would see the padding")
+    if not inside.is_by_token:
+        raise StepAside("a hook or a foreign layer runs inside the model, and would see the padding")
     return int(mask.shape[1])
 
 
 def _pad(body: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
     given = ({"input_ids": args[0]} if args else {}) | kwargs
-    if _AXIS not in body.notes:
-        body.notes[_AXIS] = any(getattr(each, "is_causal", False) for each in module.modules())
     try:
         if len(args) > 1:
             raise StepAside("the model is given its mask by position")
-        length = _length(body, module, given)
+        length = _length(_inside(body), module, given)
     except StepAside as error:
         body.tally.aside(_AXIS, str(error))
         return inner(module, args, kwargs)

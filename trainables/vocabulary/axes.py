@@ -99,6 +99,13 @@ AXES = {
             conflict=_cache_conflict,
         ),
         Axis(
+            "cache_images",
+            bool,
+            None,
+            "images are kept decoded, and resized where that is not random; the script's augmentation still runs",
+            matters=_has_loader,
+        ),
+        Axis(
             "group_by_length",
             bool,
             None,
@@ -182,7 +189,7 @@ LOADER_ATTRIBUTES = {  # a DataLoader's own names, by axis
     "persistent_workers": "persistent_workers",
     "prefetch_factor": "prefetch_factor",
 }
-FEED_AXES = (*LOADER_AXES, "pin_memory", "data", "cache")
+FEED_AXES = (*LOADER_AXES, "pin_memory", "data", "cache", "cache_images")
 PARAM, ENV = "param_", "env_"  # what the name of a parameter, and of an environment variable, begins with as a setting
 
 
@@ -208,6 +215,7 @@ def label(settings: Settings) -> str:
 _EFFECTS = {
     "cache=device": "keeps the dataset on the GPU",
     "cache=host": "keeps the dataset in memory",
+    "cache_images=true": "keeps the decoded images in memory",
     "workers": "loads batches in {} worker processes",
     "workers=0": "loads batches in the training's own process",
     "persistent_workers=true": "keeps the workers from epoch to epoch",

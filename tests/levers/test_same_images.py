@@ -1,0 +1,116 @@
+"""With its images cached, a script gets the very pixels that it would have, whatever it does with them."""
+
+import textwrap
+
+import pytest
+
+from scalesweep.trainables.levers import cache_images
+from support.applying import run
+
+CODE = """
+import io, os, pickle
+from PIL import Image, ImageDraw, ImageFile, ImageOps
+from torchvision import transforms as T
+from torchvision.datasets.folder import pil_loader
+def write(at, seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (40 + at % 3, 50, 3), dtype=np.uint8)
+    Image.fromarray(pixels).convert("L" if at % 5 == 0 else "RGB").save(paths[at])
+paths, decoded = [f"{{at}}.{{'png' if at % 4 == 0 else 'jpg'}}" for at in range(32)], []
+for at in range(32):
+    write(at, at)
+class Data(Dataset):
+    def __len__(self):
+        return 32
+    def __getitem__(self, at):
+        path = paths[at]
+{item}
+        return T.functional.pil_to_tensor(T.RandomCrop(8)(image)).float().mean(0).flatten()
+model, result, plain = nn.Linear(64, 1), [], Image._getdecoder
+optimizer, loader = torch.optim.SGD(model.parameters(), 0), DataLoader(Data(), 8, shuffle=True, num_workers={workers})
+Image._getdecoder = lambda mode, name, *args: (name != "raw" and decoded.append(name)) or plain(mode, name, *args)
+try:
+    for epoch in range(3):
+        for x in loader:
+            model(x).sum().backward()
+            optimizer.step()
+            result.append(x.tolist())
+        if epoch == 1:
+            {change}
+finally:
+    Image._getdecoder = plain
+"""
+OPEN = "image = pil_loader(path)\n"
+# Each with the most of the 96 reads that may still decode.
+CASES = {
+    "a random resized crop": (OPEN + "image = T.RandomResizedCrop(16)(image)", "pass", 0),
+    "a resize before the crop": (OPEN + "image = T.Resize(20)(image)", "pass", 0),
+    "a resize to a random size": (OPEN + "image = image.resize([random.randrange(10, 40)] * 2)", "pass", 0),
+    "a resize without a conversion": ("image = Image.open(path).resize((20, 20))", "pass", 0),
+    "bytes from elsewhere": ("image = Image.open(io.BytesIO(Path(path).read_bytes())).convert('RGB')", "pass", 0),
+    "a file that changes": (OPEN, "stat = os.stat('1.jpg'); write(1, 99); os.utime('1.jpg', (stat[7], stat[8]))", 1),
+    "a size that grows": (OPEN + "image = image.resize([20 + len(paths)] * 2)", "paths.append('')", 32),
+    "drawing before the resize": (
+        OPEN + "ImageDraw.Draw(image).line((0, 0, at, 40), 'red')\nimage = image.resize((20, 20))",
+        "pass",
+        0,
+    ),
+    "drawing that begins later": (
+        OPEN + "if len(paths) > 32: image.paste(0, (0, 0, 30, 30))\nimage = image.resize((20, 20))",
+        "paths.append('')",
+        32,
+    ),
+    "the original after its file is closed": (
+        "with Image.open(path) as own: image = own.convert('RGB')\nimage.paste(own.rotate(9), (5, 5))",
+        "pass",
+        96,
+    ),
+    "a step on the way that is pickled": (
+        OPEN + "small = image.resize((20, 20))\nimage = Image.blend(small, pickle.loads(pickle.dumps(image)).crop("
+        "(0, 0, 20, 20)), 0.5)",
+        "pass",
+        96,
+    ),
+    "a draft": (
+        "image = Image.open(path)\nimage.draft('RGB', (20, 20))\nimage = image.convert('L').resize((9, 9))",
+        "pass",
+        96,
+    ),
+    "a thumbnail": (OPEN + "image.thumbnail((20, 20))", "pass", 0),
+    "its orientation": (OPEN + "image = ImageOps.exif_transpose(image)", "pass", 0),
+}
+
+
+def both(item, change="pass", workers=0):
+    code = CODE.format(item=textwrap.indent(item, " " * 8), change=change, workers=workers)
+    plain, cached = run(code), run(code, {"cache_images": True})
+    assert cached.result == plain.result
+    return cached
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_pixels_are_the_same_with(name):
+    item, change, most = CASES[name]
+    cached = both(item, change)
+    assert cached.share("cache_images") == 1 and len(cached.variables["decoded"]) <= most
+
+
+def test_workers_get_the_same_pixels():
+    assert both(OPEN, workers=2).share("cache_images") == 1
+
+
+def test_what_does_not_fit_is_decoded_as_before(monkeypatch):
+    monkeypatch.setattr(cache_images.limits, "memory", lambda: (250_000, 2**40))
+    assert 24 < len(both(OPEN).variables["decoded"]) < 72
+
+
+def test_opencv_is_served_too(monkeypatch):
+    import cv2
+
+    calls = []
+    monkeypatch.setattr(cv2, "imread", lambda *args, plain=cv2.imread: calls.append(1) or plain(*args))
+    both("import cv2\nimage = cv2.imread(path)\nimage[:at] = 0\nimage = Image.fromarray(image)", "write(1, 99)")
+    assert len(calls) == 96 + 1
+
+
+def test_it_steps_aside_where_nothing_is_decoded():
+    assert "decodes no" in both("image = Image.new('L', (9, 9), at)").why("cache_images")
