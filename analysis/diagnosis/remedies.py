@@ -57,10 +57,6 @@ class Step:
         return bool(self.cuda and self.first["tokens_per_s"] and (self.first.get("input_shapes") or 0) > 1)
 
     @property
-    def inert(self) -> set[str]:
-        return set((self.first.get("inert_axes") or "").split(","))
-
-    @property
     def is_starved(self) -> bool:
         """The loader's workers hold the card up, so nothing that is done to the card's work would show."""
         row = self.row
@@ -191,8 +187,9 @@ def _host(step: Step) -> Iterator[Change]:
         if step.lengths_vary and row["precision"] in ("bf16", "fp16"):
             yield Change({"cudnn_attention": False}, share)
         is_full = (row["peak_memory_gib"] or 0) > _GRAPH_ROOM * (row.get("card_memory_gib") or math.inf)
-        padding = {"pad_lengths": True} if step.lengths_vary and "pad_lengths" not in step.inert else {}
-        yield Change({"cuda_graphs": True} | padding, share, refusal=_NO_ROOM if is_full else None)
+        if step.lengths_vary and not (is_full or row["cuda_graphs"]):
+            yield Change({"pad_lengths": True, "cuda_graphs": True}, share)
+        yield Change({"cuda_graphs": True}, share, refusal=_NO_ROOM if is_full else None)
         yield Change({"fused_optimizer": True}, share)
     yield from _compile(step)
     yield from _larger_batch(step)
@@ -316,7 +313,8 @@ REMEDIES = {
 
 def changes(step: Step, cause: str | None = None) -> list[Change]:
     """For one cause or for all, the most promising first."""
+    inert = set((step.first.get("inert_axes") or "").split(","))
     remedies = [REMEDIES[cause]] if cause else REMEDIES.values()
-    found = [each for remedy in remedies for each in remedy.changes(step) if step.inert.isdisjoint(each.settings)]
+    found = [each for remedy in remedies for each in remedy.changes(step) if inert.isdisjoint(each.settings)]
     found.sort(key=lambda each: -min(each.share, _BINDS))
     return [each for at, each in enumerate(found) if all(each.settings != earlier.settings for earlier in found[:at])]

@@ -106,7 +106,7 @@ class Ladder:
 
     def _gain(self, row: Row, again: Row | None = None) -> float:
         first, kept = self.stages[0].row, self.stages[-1]
-        rates = [self._latest.get(kept.point.id, kept.row["samples_per_s"])]
+        rates: list[Any] = [self._latest.get(kept.point.id, kept.row["samples_per_s"])]
         if again and again["samples_per_s"]:
             rates.append(again["samples_per_s"])
             self._latest[kept.point.id] = rates[-1]

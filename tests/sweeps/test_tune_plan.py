@@ -271,3 +271,14 @@ def test_a_start_too_brief_for_one_trial_to_show_must_still_pay_back(tmp_path, s
     recipe = Played(tmp_path, steps=steps).recipe
     assert bool(recipe.settings) == is_kept and recipe.run_s <= recipe.run_s_before
     assert is_kept or "in the whole run" in recipe.rejected[-1]["reason"]
+
+
+@pytest.mark.parametrize("may_pad", [True, False])
+def test_graphs_come_with_padding_where_lengths_vary_and_without_where_that_is_refused(tmp_path, may_pad):
+    def changes(task):
+        refused = {"status": "skipped", "samples_per_s": None, "error": "It has a cache."}
+        is_refused = task.point.settings["pad_lengths"] and not may_pad
+        return {"tokens_per_s": 1.0, "input_shapes": 5} | (refused if is_refused else {})
+
+    settings = Played(tmp_path, changes=changes).recipe.settings
+    assert settings["cuda_graphs"] and ("pad_lengths" in settings) == may_pad and settings["cudnn_attention"] is False

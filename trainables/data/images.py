@@ -10,7 +10,7 @@ import io
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from scalesweep.trainables.hooks.patcher import Function, Patches
 
@@ -81,9 +81,9 @@ def serve_pillow(store: Store, files: Any, patches: Patches) -> None:
         way: tuple[bytes, Pixels, int]
 
         def _settle(self) -> None:
-            way, self.__class__ = vars(self).pop("way", None), pil.Image
+            way, self.__class__ = self.__dict__.pop("way", None), pil.Image
             if way:
-                self.im = decoded(way[0], way[1].steps[: way[2]]).im
+                cast(Any, self).im = decoded(way[0], way[1].steps[: way[2]]).im
 
         def load(self) -> Any:
             self._settle()
@@ -100,7 +100,7 @@ def serve_pillow(store: Store, files: Any, patches: Patches) -> None:
 
         @im.setter
         def im(self, core: Any) -> None:
-            vars(self).pop("way", None)
+            self.__dict__.pop("way", None)
             self._settle()
             self.im = core
 
@@ -138,12 +138,13 @@ def serve_pillow(store: Store, files: Any, patches: Patches) -> None:
                 made = original(image, *args, **kwargs)
             finally:
                 store.noted = noted
-            key, before = (known[0], Pixels((), (), None)) if known else vars(image).get(_NOTE, (None, None))
+            before: Any
+            key, before = (known[0], Pixels((), (), None)) if known else getattr(image, _NOTE, None) or (None, None)
             is_unchanged = known or (before and noted.get(key) is before and image.tobytes() == before.content)
             is_steady = store.resizes or name == "convert"
             if is_unchanged and is_steady and made.mode in _MODES and made.info == info:
                 noted[key] = Pixels((*before.steps, asked), (*before.forms, (made.mode, made.size)), made.tobytes())
-                vars(made)[_NOTE] = key, noted[key]
+                setattr(made, _NOTE, (key, noted[key]))
             return made
 
         return step

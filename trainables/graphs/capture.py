@@ -239,4 +239,4 @@ class _Replay(torch.autograd.Function):
 
 
 # Past the Python of `Function.apply`, which looks at each weight for the sake of torch.func.
-_apply = super(torch.autograd.Function, _Replay).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Replay).apply

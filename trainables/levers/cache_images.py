@@ -42,7 +42,7 @@ class _Keep:
         self._store, self._used = store, 0
 
     def __call__(self, _: Function, fetcher: Any, indices: Any) -> dict[Any, images.Pixels] | None:
-        worker, arena, found = get_worker_info(), self._store.arenas[-1], {}
+        worker, arena, found = get_worker_info(), self._store.arenas[-1], dict[Any, images.Pixels]()
         assert worker
         share = len(arena) // worker.num_workers
         for key, pixels in _read(self._store, fetcher.dataset, indices).items():

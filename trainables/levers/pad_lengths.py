@@ -36,8 +36,9 @@ def padded(length: int) -> int:
 
 
 def _is_body(module: Any) -> bool:
-    is_theirs = type(module).__module__.startswith("transformers.models.")
-    return is_theirs and getattr(module, "base_model", 0) is module and module.config.model_type in KINDS
+    if not type(module).__module__.startswith("transformers.models.") or not hasattr(module, "base_model"):
+        return False
+    return module.base_model is module and module.config.model_type in KINDS
 
 
 class _Inside(NamedTuple):
