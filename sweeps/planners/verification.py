@@ -84,7 +84,7 @@ class Verifier:
             seeds.append(own)
             if seed == 0 and any(point.settings[axis] != reference.settings[axis] for axis in FEED_AXES):
                 self.dataset, reordered = own_row["dataset"], row["batches_checksum"] != own_row["batches_checksum"]
-                if objection := self._feeds_otherwise(row, own_row, reordered):
+                if objection := feeds_otherwise(row, own_row, "order" in self._trials.sweep.allow):
                     return Verdict(objection)
             drift, spread = curves.drift(curve, seeds[0]), curves.spread(seeds)
             if drift <= spread and seed:
@@ -94,14 +94,16 @@ class Verifier:
             f"The script's seeds are at most {spread:.3g} apart."
         )
 
-    def _feeds_otherwise(self, row: Row, own: Row, reordered: bool) -> str | None:
-        if reordered and (extra := row["repeated_samples"] - own["repeated_samples"]) > 0:
-            return f"Workers would repeat samples: {extra} came again in {self.steps} steps. Give each its own part."
-        if has(row, "workers_share_seed") and row["workers"] > own["workers"]:
-            return "Workers would repeat each other's random numbers. Give each its own seed in `worker_init_fn`."
-        if reordered and "order" not in self._trials.sweep.allow:
-            return (
-                "From the same seed its batches differ from the script's. Workers may reorder a stream, or each repeat "
-                "the numbers of a generator that the dataset holds. If the order is all, pass --allow order."
-            )
-        return None
+
+def feeds_otherwise(row: Row, own: Row, may_reorder: bool) -> str | None:
+    reordered = row["batches_checksum"] != own["batches_checksum"]
+    if reordered and (extra := row["repeated_samples"] - own["repeated_samples"]) > 0:
+        return f"Workers would repeat samples: {extra} came again in the first steps. Give each its own part."
+    if has(row, "workers_share_seed") and row["workers"] > own["workers"]:
+        return "Workers would repeat each other's random numbers. Give each its own seed in `worker_init_fn`."
+    if reordered and not may_reorder:
+        return (
+            "From the same seed its batches differ from the script's. Workers may reorder a stream, or each repeat "
+            "the numbers of a generator that the dataset holds. If the order is all, pass --allow order."
+        )
+    return None

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.stats.curves import drift
-from scalesweep.sweeps.planners.verification import Verifier
+from scalesweep.sweeps.planners.verification import feeds_otherwise
 
 gpu = pytest.mark.gpu
 LOOP = """
@@ -55,9 +54,7 @@ def verify(script):
 
 def objection(own, changed):
     rows = [each.figures | {"flags": ",".join(each.flags)} for each in (changed, own)]
-    first = {"step_ms": 1, "warmup_steps": 0, "window_steps": 20, "epoch_samples": None, "global_batch": 4}
-    verifier = Verifier(first, Folder("."), False, None, None)
-    return verifier._feeds_otherwise(*rows, rows[0]["batches_checksum"] != rows[1]["batches_checksum"])
+    return feeds_otherwise(*rows, may_reorder=False)
 
 
 def test_workers_leave_shuffling_and_augmentation_alone_and_a_seed_does_not(verify):

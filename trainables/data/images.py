@@ -26,6 +26,9 @@ class Pixels(NamedTuple):
     content: Any  # bytes, or their arena's number and their slice of it
 
 
+_UNTOUCHED = Pixels((), (), None)
+
+
 class Store:
     def __init__(self) -> None:
         self.kept: dict[Any, Pixels] = {}
@@ -138,9 +141,8 @@ def serve_pillow(store: Store, files: Any, patches: Patches) -> None:
                 made = original(image, *args, **kwargs)
             finally:
                 store.noted = noted
-            before: Any
-            key, before = (known[0], Pixels((), (), None)) if known else getattr(image, _NOTE, None) or (None, None)
-            is_unchanged = known or (before and noted.get(key) is before and image.tobytes() == before.content)
+            key, before = (known[0], _UNTOUCHED) if known else getattr(image, _NOTE, None) or (None, _UNTOUCHED)
+            is_unchanged = known or (key in noted and noted[key] is before and image.tobytes() == noted[key].content)
             is_steady = store.resizes or name == "convert"
             if is_unchanged and is_steady and made.mode in _MODES and made.info == info:
                 noted[key] = Pixels((*before.steps, asked), (*before.forms, (made.mode, made.size)), made.tobytes())

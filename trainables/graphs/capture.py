@@ -198,10 +198,11 @@ class Capture:
         """A replay's outputs, made without a graph."""
         model, self.is_rerun = self.model(), True
         assert model
-        before = Snapshot(roots(model.inner), self.device.type)
-        with before.rewinding(), moment.again(), recurrent.dropout_apart, rerun.around_backward(self._layers):
-            output = self.inner(model.inner, *arguments)
-            return self._handed.picked(batches.tensors((output, _effects(before)[1])))
+        with rerun.around_backward(self._layers):  # a part is run again outside the levers that lay around it
+            before = Snapshot(roots(model.inner), self.device.type)
+            with before.rewinding(), moment.again(), recurrent.dropout_apart:
+                output = self.inner(model.inner, *arguments)
+                return self._handed.picked(batches.tensors((output, _effects(before)[1])))
 
     def plain_backward(self, context: Any, gradients: Sequence[torch.Tensor | None]) -> list[Any]:
         """For `create_graph=True`, as in a gradient penalty, and for hooks on activations."""

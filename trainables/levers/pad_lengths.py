@@ -22,7 +22,7 @@ _AXIS = "pad_lengths"
 # Those of Hugging Face in which tokens meet through attention alone. Convolutions and experts would see the padding.
 KINDS = (
     *("albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"),
-    *("gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3"),
+    *("gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3"),
 )
 _LAYERS = ("torch.nn.", "transformers.", "peft.", "bitsandbytes.")
 _HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
