@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.analysis.record.tuning import save_recipe
+from scalesweep.analysis.record.recipes import save_recipe
 from scalesweep.sweeps.cli.progress import Progress
 from scalesweep.sweeps.config import grid
 from scalesweep.sweeps.config.spec import Sweep

@@ -1,7 +1,4 @@
-"""What `tune` stores beside its trials: the recipe, and the loss curves that verified it."""
-
-import json
-from dataclasses import asdict
+"""The loss curves that verified a recipe."""
 
 import pandas as pd
 import pyarrow as pa
@@ -10,22 +7,9 @@ import pyarrow.parquet as pq
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.schema import LOSSES_SCHEMA, Row
 from scalesweep.analysis.record.store import Store
-from scalesweep.trainables.vocabulary.errors import InputError
-from scalesweep.trainables.vocabulary.recipe import RECIPE, Recipe
 
 LOSSES = "losses.parquet"
 AS_IT_IS = "as it is"  # the settings of the script's own curves
-
-
-def save_recipe(folder: Folder, recipe: Recipe) -> None:
-    folder.write(RECIPE, json.dumps(asdict(recipe), indent=2, allow_nan=False).encode() + b"\n")
-
-
-def load_recipe(folder: Folder, name: str = RECIPE) -> Recipe:
-    with folder.reading(name, "Fix it, or run `tune` again."):
-        if not folder.has(name):
-            raise InputError(f"{folder} holds no {name}. Give the folder that `scalesweep tune` wrote.")
-        return Recipe.parse(folder.read(name), f"{folder}/{name}")
 
 
 def losses(folder: Folder) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from scalesweep.analysis.record.folder import Folder
-from scalesweep.analysis.record.tuning import load_recipe
+from scalesweep.analysis.record.recipes import load_recipe
 from scalesweep.sweeps.applying import checks
 from scalesweep.sweeps.cli.terminal import say
 from scalesweep.sweeps.config import command, launchers, target

@@ -7,8 +7,9 @@ import pyarrow as pa
 
 from scalesweep.analysis.diagnosis.flags import sound
 from scalesweep.analysis.record import profiles
+from scalesweep.analysis.record.recipes import load_recipe
 from scalesweep.analysis.record.store import PREDICTIONS, REPORT, SUMMARY, Store
-from scalesweep.analysis.record.tuning import load_recipe, losses
+from scalesweep.analysis.record.tuning import losses
 from scalesweep.analysis.report import page
 from scalesweep.analysis.report import recipe as recipes
 from scalesweep.analysis.report.answer import answer, best_point

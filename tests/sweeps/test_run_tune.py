@@ -13,8 +13,8 @@ import torch
 
 from scalesweep.analysis import load
 from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.recipes import load_recipe
 from scalesweep.analysis.record.store import Store
-from scalesweep.analysis.record.tuning import load_recipe
 from scalesweep.analysis.report.recipe import where_the_time_goes
 from scalesweep.sweeps import tune
 from support import BRIEF, empty_store, scalesweep, write_script

@@ -68,3 +68,31 @@ def test_what_follows_an_epoch_beyond_the_window_is_timed(script, workers):
 def test_unless_its_period_is_not_known(script):
     outcome = script(STEP + EPOCHS.format(period=5, workers=0), probe=True, job={"profile": True})
     assert "validation_ms" not in outcome.figures and "probes_failed" not in outcome.flags
+
+
+def test_loops_show_the_epoch_where_no_loader_does(script):
+    assert script(STEP + LOOPS["offsets"][0]).figures["epoch_samples"] == 4000
+
+
+CACHED = """
+class Slow(list):
+    def __getitem__(self, at):
+        time.sleep(0.01)
+        return torch.ones(4)
+batches, held_out = loader(4, {samples}), DataLoader(Slow(range(40)), 4)
+for epoch in range(999):
+    model.train()
+    for batch in batches:
+        step(batch)
+    model.eval()
+    with torch.no_grad():
+        for batch in held_out:
+            model(batch)
+"""
+
+
+@pytest.mark.parametrize("steps", [10, 1000])
+def test_a_validation_that_only_fills_its_cache_belongs_to_the_start(script, steps):
+    outcome = script(STEP + CACHED.format(samples=4 * steps), probe=True, job={"profile": True}, cache="host")
+    assert_figures(outcome, validation_ms=10 * 20 / steps)
+    assert outcome.figures["startup_s"] > 0.6

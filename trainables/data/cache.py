@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -41,13 +42,16 @@ class _Cache:
         entry = next((each for each in self.entries if each.dataset is loader.dataset and each.kind == kind), None)
         is_new, entry = entry is None, entry or _Entry(loader.dataset, kind)
         self.entries[:] = [*[each for each in self.entries if each is not entry][1 - _MOST :], entry]
-        if entry.is_refused or (is_new and self._training.tally.count):
+        tally, before = self._training.tally, entry.held and weakref.ref(entry.held)
+        if entry.is_refused or (is_new and tally.count):
+            tally.cold_passes += not entry.is_refused
             return None
         try:
             self._renew(entry, loader)
+            tally.cold_passes += not before or before() is not entry.held
         except Exception as error:
             entry.held, entry.is_refused = None, True
-            self._training.tally.aside(self._axis, reason(error))
+            tally.aside(self._axis, reason(error))
             return None
         feed = Feed(loader, {"data": "loader", self._axis: self._place, "workers": 0, "pin_memory": False})
         served = self._batches(entry, feed.settings, loader, *reading.begin(loader, loader._index_sampler))

@@ -89,6 +89,7 @@ def install(training: Training, on: bool, patches: Patches) -> None:
     def see(_: DataLoader[Any], loader: DataLoader[Any]) -> None:
         if len(seen) == _MOST or any(each() is loader.dataset for each in seen):
             return
+        training.tally.cold_passes += 1
         try:
             seen.append(weakref.ref(loader.dataset))
             _fill(store, loader)

@@ -37,6 +37,7 @@ class Length:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._early: float | None = None
+        self._rounds = 1  # of the loops around one that counts, which stand for epochs where no loader shows them
         run.after_step[_EARLY_STEP].append(self._note)
 
     def _note(self) -> None:
@@ -52,7 +53,10 @@ class Length:
             with contextlib.suppress(Exception):  # it reads the script's own objects, which may raise anything
                 steps, source = find()
                 if 0 < steps < math.inf:
-                    return {"run_steps": float(steps), "length_source": source}
+                    found = {"run_steps": float(steps), "length_source": source}
+                    return found | (
+                        {"epoch_steps": steps / self._rounds} if self._rounds > 1 and not epoch_steps else {}
+                    )
         return {}
 
     def _of_loops(self, epoch_steps: float | None) -> tuple[float, str]:
@@ -63,6 +67,7 @@ class Length:
             raise _Unknown
         if inner.at is not None and self._early is not None:
             steps = (self._run.iterations.steps - _EARLY_STEP) / (_position(loops) - self._early)
+            self._rounds = rounds
             return round(rounds * len(inner.items) * steps), f"the loop at {file}:{line}"
         if current and epoch_steps and len(inner.items) == current.length:
             return round(rounds * epoch_steps), f"the loop at {file}:{line}"

@@ -16,19 +16,32 @@ _PATIENCE = 4  # steps in which the loader must be asked for a batch
 
 
 def is_unseen(run: Run, figures: dict[str, Any]) -> bool:
-    """Whether an epoch's end lay beyond the window. Ranks, or real files, might come to harm from a false one."""
+    """Whether an epoch's end lay beyond the window, or only filled a cache in it.
+
+    Ranks, or real files, might come to harm from a false one.
+    """
     may_end = run.job.command and run.job.settings["gpus"] == 1 and not run.job.side_effects
-    return bool(
-        may_end and not figures.get("validation_ms") and figures["window_steps"] < (figures["epoch_steps"] or 0)
-    )
+    is_beyond = figures["window_steps"] < (figures["epoch_steps"] or 0) or run.training.tally.cold_passes > 1
+    return bool(may_end and not figures.get("validation_ms") and figures["epoch_steps"] and is_beyond)
 
 
 def pauses(run: Run, figures: dict[str, Any]) -> Generator[None, None, dict[str, float]]:
-    """A step's share of each. The first is cold, and one that does not come again has no known period."""
-    first = yield from _Ending(run).seconds()
-    second = (yield from _Ending(run).seconds()) if first else {}
-    kinds = [kind for kind in first if kind in second and not figures.get(f"{kind}_ms")]
-    return {f"{kind}_ms": 1000 * second[kind] / figures["epoch_steps"] for kind in kinds}
+    """A step's share of each. The first is cold, and one that does not come again has no known period.
+
+    What a validation takes before its cache is full is added to the start.
+    """
+    tally, endings = run.training.tally, [(yield from _Ending(run).seconds())]
+    while endings[0] and len(endings) < 3:
+        cold_passes = tally.cold_passes
+        endings.append((yield from _Ending(run).seconds()))
+        if tally.cold_passes == cold_passes:
+            break
+    first, last = endings[0], endings[-1]
+    kinds = [kind for kind in first if kind in last and not figures.get(f"{kind}_ms")]
+    found = {f"{kind}_ms": 1000 * last[kind] / figures["epoch_steps"] for kind in kinds}
+    if len(endings) > 2 and "startup_s" in figures:
+        found["startup_s"] = figures["startup_s"] + sum(each.get("validation", 0) for each in endings[:-1])
+    return found
 
 
 class _Ending:

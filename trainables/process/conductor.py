@@ -39,6 +39,7 @@ from scalesweep.trainables.vocabulary.job import (
 )
 
 _EARLY = 8  # steps in which there may be more to do than to count
+_FILLING = "filling"  # a validation that a cache will make shorter, and that therefore counts as start-up
 
 
 class Conductor:
@@ -54,6 +55,7 @@ class Conductor:
         self._saved = False
         self._started = 0, 0.0  # an early step, and the time to its end from the import of torch, or the switch
         self._prepared_s = 0.0  # of the levers' preparations, what has been seen
+        self._cold_passes = 0
         self._late_s = 0.0  # and what came after that step
         built_for = torch._C._cuda_getArchFlags() if setup.capability and torch.backends.cuda.is_built() else None
         if error := reporting.missing_kernels(setup.capability, built_for):
@@ -163,8 +165,10 @@ class Conductor:
             recorder.disturb()  # a step that held an audit or a capture is no true one
         run.training.is_preparing = False
         recorder.rhythm = run.ledger.rhythm()
+        is_cold, self._cold_passes = self._cold_passes != run.training.tally.cold_passes, run.training.tally.cold_passes
         while iterations.pauses:
-            recorder.pause(iterations.pauses.pop())
+            pause = iterations.pauses.pop()
+            recorder.pause(pause._replace(kind=_FILLING) if is_cold and pause.kind == "validation" else pause)
         return recorder
 
     def _begin(self) -> None:
@@ -263,6 +267,8 @@ class Conductor:
             report.figures |= self._length.figures(report.figures["epoch_steps"])
         steps, seconds = self._started
         seconds = max(0.0, seconds - steps * report.figures["step_ms"] / 1000) + self._late_s
+        seconds += report.figures.pop(f"{_FILLING}_s", 0)
+        report.figures.pop(f"{_FILLING}_ms", None)
         report.figures["switch_s" if self._number else "startup_s"] = seconds
         if self._job.command and not self._number:
             report.figures["import_s"] = self._born - run.setup.began

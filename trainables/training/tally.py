@@ -24,6 +24,7 @@ class Tally:
         self.standing: set[str] = set()  # axes that act at every step, as a switch does
         self.on_aside: list[Callable[[], None]] = []
         self.preparing_s = 0.0  # in captures and compilations so far
+        self.cold_passes = 0  # over a loader, that filled a cache or came before it
         self.is_warming = False  # since this was reset, a lever has seen a call that it may record the next time
         self.begin()
 
