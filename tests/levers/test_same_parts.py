@@ -73,6 +73,36 @@ def test_the_parts_of_a_model_are_captured_though(name, device):
     assert not any("_compiled_call_impl" in vars(each) for each in levered.variables["model"].modules())
 
 
+SPARE = "model.spare = nn.Sequential(*[nn.Tanh() for _ in range(6)])\n"
+COPIES = """
+if step == 20:
+    import io, pickle
+    part, file = model.blocks[1].eval(), io.BytesIO()
+    torch.jit.save(torch.jit.trace(part, x), file)
+    twins = [copy.deepcopy(part), torch.jit.load(io.BytesIO(file.getvalue())), torch.export.export(part, (x,)).module()]
+    assert pickle.dumps(part[0]) and "_compiled_call_impl" not in part.__getstate__()
+    part.train(), torch.jit.script(model.spare)
+if step == 39:
+    result += [twin(x).sum().item() for twin in twins]
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_copies_and_exports_of_a_part_are_plain(device):
+    assert (
+        same(blocks(before=COPIES).replace("optimizer =", SPARE + "optimizer ="), GRAPHS, device).share("cuda_graphs")
+        > 0.75
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("settings", [{}, {"precision": "bf16"}], ids=["alone", "bf16"])
+def test_a_gradient_penalty_goes_through_the_parts(settings, device):
+    penalty = "(torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean() if late else 0)"
+    code = blocks(before="x = x.clone().requires_grad_()", more=penalty, dropout=0)
+    assert same(code, GRAPHS | settings, device, 0.05 if settings else 2e-3).share("cuda_graphs") > 0.4
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_part_is_left_to_run_again(reentrant, device):
@@ -131,6 +161,25 @@ def test_graphs_hold_a_transformer_whose_lengths_vary(kind, device):
 def test_hidden_states_that_are_asked_for_only_later_are_all_there(device):
     asked = "if not step: model(ids, output_hidden_states=True)\nmore = {'output_hidden_states': step > 30}"
     assert same(transformer(before=asked), GRAPHS | PAD, device).share("pad_lengths") > 0.9
+
+
+CAUSAL = """
+import transformers
+config = transformers.GPT2Config(vocab_size=30, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+model, result = transformers.GPT2LMHeadModel(config).to(device), []
+optimizer = torch.optim.SGD(model.parameters(), 0.05)
+for step, ids in enumerate(torch.randint(30, (30, 2, 8)).to(device)):
+    out = model(input_ids=ids, labels=ids)
+    loss = out.loss + (step > 20 and model(ids, past_key_values=out.past_key_values).logits.square().mean())
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    result += [loss.item(), out.past_key_values.layers[1].keys.sum().item()]
+"""
+
+
+def test_a_causal_model_is_captured_with_the_cache_that_it_returns():
+    assert same(CAUSAL, GRAPHS, "cpu").share("cuda_graphs") > 0.6
 
 
 SEEN = {

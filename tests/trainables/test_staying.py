@@ -27,7 +27,8 @@ for epoch in range({epochs}):
         optimizer.zero_grad()
         model(batch).abs().mean().backward()
         optimizer.step()
-        say(pid=os.getpid(), lr=optimizer.param_groups[0]["lr"], threads=torch.get_num_threads())
+        exchanges = getattr(model, "require_backward_grad_sync", None)
+        say(pid=os.getpid(), lr=optimizer.param_groups[0]["lr"], exchanges=exchanges)
 """
 PLAIN = CODE.format(noise=0, epochs=999)
 
@@ -76,4 +77,12 @@ def test_ranks_switch_together(script):
         outcome = script(PLAIN, job=GOES_ON, gpus=2, probe=True, **grid)
         assert_rate(outcome, 8 / (0.02 if "cache" in grid else 0.06))
         assert pid(outcome) == pid(first) and outcome.figures["bucket_views"] == ("cache" in grid)
+        assert outcome.figures["replay_alone_ms"] and all(each["exchanges"] for each in said(outcome)[:4])
     assert script(PLAIN).status == "ok"
+
+
+def test_weights_that_a_lever_has_spoilt_are_not_held_against_the_next(script):
+    code = CODE.format(noise="1e6", epochs=999)
+    first, spoilt = script(code, job=STAYS), script(code, job=STAYS | {"guarded": False}, precision="fp16")
+    after = script(code, job=GOES_ON | {"stays": False})
+    assert "nonfinite_loss" in spoilt.flags and not after.flags and len({pid(first), pid(spoilt), pid(after)}) == 3

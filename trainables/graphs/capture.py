@@ -117,7 +117,9 @@ class Capture:
             with rerun.uncompiled(), inspected(self.device, known):
                 self._run(module, before)
             self.draws = not torch.equal(drawn, generator.get_state())
-            if not all(is_scalar(leaf) or torch.is_tensor(leaf) for leaf in batches.leaves(self._results)):
+            if not all(
+                is_scalar(leaf) or isinstance(leaf, torch.Tensor | type) for leaf in batches.leaves(self._results)
+            ):
                 raise StepAside("the model returns objects, whose tensors a replay could not renew")
             if any(each.retains_grad for each in self.outputs):
                 raise StepAside("the model keeps the gradient of an activation")

@@ -31,6 +31,7 @@ class Run:
         self.taps = Taps(self.iterations, self.training.loaders)
         self.counting = Counting(self.training, self.iterations, self.ledger)
         self.peers = Peers(setup, self.ledger, self.abort)
+        self.is_spent = False  # a probe has changed it for good, so no other trial can follow
         self.flags: list[str] = []
         self.figures: dict[str, Any] = {}
         self.origins: dict[str, Site | None] = {}  # by kind of finding: the first line that asked for it

@@ -55,7 +55,7 @@ def _findings(
         yield {"replay_device_ms": placed}
     if look:
         return
-    yield from _without_exchange(run, stopwatch, replay, figures)
+    yield from _without_exchange(run, stopwatch, replay, figures, patches)
     report.diagnosed = True
     if replay and replay.loader is not None and not replay.is_held:
         yield costs.loading(run, replay.loader)
@@ -77,7 +77,7 @@ def _findings(
 
 
 def _without_exchange(
-    run: Run, stopwatch: Stopwatch, replay: Replay | None, figures: dict[str, float]
+    run: Run, stopwatch: Stopwatch, replay: Replay | None, figures: dict[str, float], patches: Patches
 ) -> Iterator[dict[str, Any] | None]:
     if run.job.settings["gpus"] == 1:
         yield {"replay_alone_ms": figures.get("replay_device_ms")}
@@ -87,7 +87,7 @@ def _without_exchange(
     count = replay.count() if replay else 1
     if not replay:
         yield {"replay_device_ms": (yield from stopwatch.time_ms(count))}
-    if not run.job.continues and isolation.isolate(run, replay):  # which cannot be undone
+    if isolation.isolate(run, replay, patches):
         alone = yield from stopwatch.time_ms(count)
         again = (yield from stopwatch.time_ms(count)) if run.ledger.cards == 1 else alone
         yield {"replay_alone_ms": alone, "replay_again_ms": again}

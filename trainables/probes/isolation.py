@@ -6,15 +6,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes.replay import Replay
 from scalesweep.trainables.training import batches
 
 
-def isolate(run: Run, replay: Replay | None) -> bool:
+def isolate(run: Run, replay: Replay | None, patches: Patches) -> bool:
     """Returns whether it could."""
     modules = [module for model in run.trained() for module in model.module.modules()]
     strategy = run.peers.strategy(run.weights())
+    run.is_spent = strategy != "ddp" or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
     if strategy == "dp":
         return _use_one_card(run, modules, replay)
     sharded: list[Any] = [module for module in modules if hasattr(module, "set_reshard_after_forward")]
@@ -29,7 +31,9 @@ def isolate(run: Run, replay: Replay | None) -> bool:
         alone, _ = dist.new_subgroups(group_size=1)
         for norm in norms:
             norm.process_group = alone
-    run.peers.isolated = True
+    for wrapper in run.training.wrappers.own:
+        patches.callback(setattr, wrapper, "require_backward_grad_sync", True)
+    patches.set(run.peers, "isolated", True)
     return True
 
 

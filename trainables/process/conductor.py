@@ -21,6 +21,7 @@ from scalesweep.trainables.live import duplicates, pauses, replicas, reporting
 from scalesweep.trainables.live.length import Length
 from scalesweep.trainables.live.observed import Observed
 from scalesweep.trainables.live.run import Run
+from scalesweep.trainables.live.startup import Startup
 from scalesweep.trainables.probes import choices, collector, gradients, lines, losses
 from scalesweep.trainables.timing.clock import Clock
 from scalesweep.trainables.timing.messages import Hello, address
@@ -39,7 +40,6 @@ from scalesweep.trainables.vocabulary.job import (
 )
 
 _EARLY = 8  # steps in which there may be more to do than to count
-_FILLING = "filling"  # a validation that a cache will make shorter, and that therefore counts as start-up
 
 
 class Conductor:
@@ -51,12 +51,8 @@ class Conductor:
         self._number = 0  # of the trial
         self._verified = Report(run.rank)
         self._recorder: Recorder | None = None
-        self._began, self._born = 0.0, time.monotonic()
+        self._began, self._startup = 0.0, Startup(run.training.tally)
         self._saved = False
-        self._started = 0, 0.0  # an early step, and the time to its end from the import of torch, or the switch
-        self._prepared_s = 0.0  # of the levers' preparations, what has been seen
-        self._cold_passes = 0
-        self._late_s = 0.0  # and what came after that step
         built_for = torch._C._cuda_getArchFlags() if setup.capability and torch.backends.cuda.is_built() else None
         if error := reporting.missing_kernels(setup.capability, built_for):
             run.abort(error)
@@ -129,8 +125,10 @@ class Conductor:
             samples, tokens = self.run.ledger.close()
             wait, first = iterations.wait, iterations.first
             iterations.wait, iterations.first, iterations.steps = 0.0, False, iterations.steps + 1
-            is_early = iterations.steps <= iterations.origin + _EARLY
-            if first or is_early or iterations.pauses or recorder is None or tally.preparing_s != self._prepared_s:
+            is_starting = (
+                iterations.steps <= iterations.origin + _EARLY or tally.preparing_s != self._startup.prepared_s
+            )
+            if first or is_starting or iterations.pauses or recorder is None:
                 recorder = self._attend()
                 if recorder is None:
                     return
@@ -148,12 +146,7 @@ class Conductor:
         run, iterations = self.run, self.run.iterations
         if iterations.steps == 1:
             self._begin()
-        step, prepared_s = iterations.steps - iterations.origin, run.training.tally.preparing_s - self._prepared_s
-        self._prepared_s = run.training.tally.preparing_s
-        if step <= 4:
-            self._started = step, time.monotonic() - self._born
-        else:
-            self._late_s += prepared_s
+        has_prepared = self._startup.takes(step := iterations.steps - iterations.origin)
         for action in run.after_step.pop(step, ()):
             action()
         if run.experiment:
@@ -161,14 +154,13 @@ class Conductor:
                 self._end(report)
             return None
         recorder = self._recorder or self._start_recorder()
-        if prepared_s or (run.training.is_preparing and step <= _EARLY):
+        if has_prepared or (run.training.is_preparing and step <= _EARLY):
             recorder.disturb()  # a step that held an audit or a capture is no true one
         run.training.is_preparing = False
         recorder.rhythm = run.ledger.rhythm()
-        is_cold, self._cold_passes = self._cold_passes != run.training.tally.cold_passes, run.training.tally.cold_passes
-        while iterations.pauses:
-            pause = iterations.pauses.pop()
-            recorder.pause(pause._replace(kind=_FILLING) if is_cold and pause.kind == "validation" else pause)
+        for pause in self._startup.marked(iterations.pauses):
+            recorder.pause(pause)
+        iterations.pauses.clear()
         return recorder
 
     def _begin(self) -> None:
@@ -222,13 +214,14 @@ class Conductor:
 
     def _end(self, report: Report, may_stay: bool = True) -> None:
         run = self.run
-        report.final, report.stays = True, self._job.stays and may_stay and not run.peers.isolated
+        is_sound = may_stay and not run.is_spent and "nonfinite_loss" not in report.flags
+        report.final, report.stays = True, self._job.stays and is_sound
         run.send(report)
         if not report.stays:
             reporting.await_kill()
         self._number += 1
         self._job = run.job = run.setup.await_job(self._number)
-        self._born, self._late_s, self._verified = time.monotonic(), 0.0, Report(run.rank)
+        self._startup, self._verified = Startup(run.training.tally), Report(run.rank)
         run.iterations.origin, run.ledger.wasted, self._collector = run.iterations.steps, 0, None
         run.send(Report(run.rank, "running"))
         self._own.close()
@@ -265,13 +258,9 @@ class Conductor:
         report.figures["gradient_mib"] = sum(each.numel() * each.element_size() for each in run.weights()) / 2**20
         if self._job.command:
             report.figures |= self._length.figures(report.figures["epoch_steps"])
-        steps, seconds = self._started
-        seconds = max(0.0, seconds - steps * report.figures["step_ms"] / 1000) + self._late_s
-        seconds += report.figures.pop(f"{_FILLING}_s", 0)
-        report.figures.pop(f"{_FILLING}_ms", None)
-        report.figures["switch_s" if self._number else "startup_s"] = seconds
+        report.figures["switch_s" if self._number else "startup_s"] = self._startup.seconds(report.figures)
         if self._job.command and not self._number:
-            report.figures["import_s"] = self._born - run.setup.began
+            report.figures["import_s"] = self._startup.began - run.setup.began
         overflows = [bool(overflow) for overflow in run.training.overflows][len(run.training.overflows) // 2 :]
         raised = {
             "nonfinite_loss": not all(loss.isfinite() for loss in run.counting.losses),

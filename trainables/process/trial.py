@@ -60,8 +60,10 @@ def run_trial(job: Job, nodes: Sequence[Runner], shares: Sequence[NodeShare]) ->
             job = replace(job, modes=(*job.modes, needed))
             continue
         outcome = _combine(job, results)
-        if results[0].continued and outcome.status in ("failed", "oom"):  # the trials before may be to blame
-            job, log = replace(job, continues=False), f"--- started again, after: {outcome.error} ---\n"
+        is_faulty = outcome.status in ("failed", "oom") or "nonfinite_loss" in outcome.flags
+        if results[0].continued and is_faulty:  # the trials before may be to blame
+            why = outcome.error or "a loss that is not finite"
+            job, log = replace(job, continues=False), f"--- started again, after: {why} ---\n"
             continue
         if "stepped_s" in outcome.figures and job.steps and job.kind != VERIFY:
             job = replace(job, steps=0)

@@ -26,7 +26,7 @@ def members(node: Any) -> dict[Any, Any] | None:
         return dict(node)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
+    return dict(vars(node)) if type(node).__module__ == "transformers.cache_utils" else None  # keys and values
 
 
 def _rebuild(like: Any, members: dict[Any, Any]) -> Any:

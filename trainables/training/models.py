@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
@@ -70,6 +71,7 @@ class Models:
 
     def watch(self, patches: Patches) -> None:
         patches.set(nn.Module, ENTRY, None)
+        patches.add(torch.jit._recursive.ignored_attributes, ENTRY)  # TorchScript fails on its annotation
         patches.callback(self._leave)
         patches.add(self._steps.on_optimizer, self._look_again)
         self._look_again()

@@ -34,7 +34,14 @@ _SCALARS = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torc
 _UNCHANGING = (
     *(pathlib.PurePath, re.Pattern, slice, types.CodeType, logging.Logger, datetime.date),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
-    *(torch.memory_format, torch.layout, torch.finfo, torch._ops.OpOverloadPacket, torch._ops.OperatorBase),
+    *(
+        types.ClassMethodDescriptorType,
+        torch.memory_format,
+        torch.layout,
+        torch.finfo,
+        torch._ops.OpOverloadPacket,
+        torch._ops.OperatorBase,
+    ),
     *(type(threading.Lock()), type(threading.RLock()), str, bytes, int, float),
 )
 _UNCHANGING_PACKAGES = {"numpy", "pyarrow", "typing", "_abc", "jinja2"}
