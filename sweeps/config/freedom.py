@@ -72,7 +72,7 @@ def permitted(sweep: Sweep, settings: dict[str, Any]) -> dict[str, Any]:
     """What may be tried of these. Without the first, which is the lever, nothing."""
 
     def is_free(name: str) -> bool:
-        if name in sweep.forbid or name not in LEVERS:
+        if name in sweep.forbid or (name == "cache_images" and "cache" in sweep.forbid) or name not in LEVERS:
             return False
         if name in ALTERING:
             return ALTERING[name] in sweep.allow and len(sweep.given.get(name, ())) <= 1

@@ -106,16 +106,14 @@ class Ladder:
 
     def _gain(self, row: Row, again: Row | None = None) -> float:
         first, kept = self.stages[0].row, self.stages[-1]
-        rates: list[Any] = [self._latest.get(kept.point.id, kept.row["samples_per_s"])]
-        if again and again["samples_per_s"]:
-            rates.append(again["samples_per_s"])
-            self._latest[kept.point.id] = rates[-1]
-        return whole_rate(row, first) / whole_rate(
-            {**kept.row, "samples_per_s": statistics.geometric_mean(rates)}, first
-        )
+        before = {**kept.row, "samples_per_s": self._latest.get(kept.point.id, kept.row["samples_per_s"])}
+        return whole_rate(row, first) / whole_rate(averaged(before, again), first)
 
     def is_close(self, row: Row) -> bool:
         return bool(row["samples_per_s"]) and _CLOSE[0] < self._gain(row) < _CLOSE[1]
+
+    def is_ahead(self, row: Row, again: Row | None) -> bool:
+        return self._gain(row, again) >= WORTH
 
     def judge(self, candidate: Candidate, row: Row, again: Row | None) -> Stage | None:
         """The next stage, if its look was faster than the last stage before it, and `again` after it."""
@@ -129,6 +127,8 @@ class Ladder:
             return None
         added = {**candidate.on.added, **settings} if candidate.on is self._hidden else settings
         stage, self._hidden = Stage(candidate.point, row, added, gain := self._gain(row, again)), None
+        if again and again["samples_per_s"]:
+            self._latest[self.stages[-1].point.id] = again["samples_per_s"]
         if gain >= WORTH:
             return stage
         cuts = [(row.get(name) or math.inf) < most * (before.get(name) or 0) for name, most in _HIDDEN.items()]
@@ -160,6 +160,12 @@ class Ladder:
 def _lateness(settings: Mapping[str, Any]) -> int:
     lever = next(iter(settings))
     return 3 if lever in freedom.ALTERING else 2 if lever == "compile" else int(lever not in LIVE_AXES)
+
+
+def averaged(row: Row, again: Row | None) -> Row:
+    """With the mean rate of both, if the other has one."""
+    rates = [each["samples_per_s"] for each in (row, again) if each and each["samples_per_s"]]
+    return {**row, "samples_per_s": statistics.geometric_mean(rates)} if len(rates) > 1 else row
 
 
 def whole_rate(row: Row, first: Row) -> float:

@@ -7,7 +7,6 @@ replays the first and goes on where that stopped.
 import contextlib
 import math
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from scalesweep.analysis.diagnosis.flags import SEARCH, has
@@ -17,9 +16,10 @@ from scalesweep.analysis.record.tuning import AS_IT_IS
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.stats import runs
 from scalesweep.sweeps.config import freedom, target
+from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.patching import patch
-from scalesweep.sweeps.planners.ladder import Candidate, Ladder, Stage, whole_rate
+from scalesweep.sweeps.planners.ladder import Candidate, Ladder, Stage, averaged, whole_rate
 from scalesweep.sweeps.planners.pairs import Pairs
 from scalesweep.sweeps.planners.schedule import Row, Task
 from scalesweep.sweeps.planners.trials import OutOfTime, Trials, added_s, stepping_s
@@ -147,10 +147,9 @@ class Tune:
         row = yield from trials.run(task)
         if row["status"] == "timeout" and most < self._sweep.measure.timeout_seconds:
             return False
-        again = trials.timed(best.point, 0, f"again-{point.id[:6]}-", f"again {trials.name(best.point)}", **how)
-        usual, most = self._look_s(candidate)
-        is_due = ladder.is_close(row) and most > usual + row["trial_s"]
-        other = (yield from trials.run(replace(again, budget_s=most))) if is_due else trials.rows.get(again.name)
+        other = (yield from self._again(best.point, candidate, row)) if ladder.is_close(row) else None
+        if other and ladder.is_ahead(row, other):
+            row = averaged(row, (yield from self._again(point, candidate, row)))
         if not (stage := ladder.judge(candidate, row, other)):
             return True
         if objection := self._never_pays(stage):
@@ -160,6 +159,14 @@ class Tune:
         else:
             ladder.keep(stage)
         return True
+
+    def _again(self, point: Point, candidate: Candidate, look: Row) -> Generator[Task, Row, Row | None]:
+        """Either side of a close call, if there is time. Taking turns cancels the host's drift."""
+        trials, (usual, most) = self._trials, self._look_s(candidate)
+        tag, purpose = f"again-{candidate.point.id[:6]}-", f"again {trials.name(point)}"
+        task = trials.timed(point, 0, tag, purpose, budget_s=most, role=SEARCH, stays=True, continues=True)
+        is_due = task.name in trials.rows or most > usual + look["trial_s"]
+        return (yield from trials.run(task)) if is_due else None
 
     def _never_pays(self, stage: Stage) -> str | None:
         first, kept = self._ladder.stages[0].row, self._ladder.stages[-1]

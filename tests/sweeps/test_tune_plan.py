@@ -207,6 +207,11 @@ def test_a_gain_that_is_only_the_hosts_drift_is_measured_again_and_dropped(tmp_p
     assert not any(task.tag.startswith("pair") for task in played.tasks)
 
 
+def test_so_is_one_that_was_a_lucky_window(tmp_path):
+    played = Played(tmp_path, lambda _: (0, 5, 5), lambda task: {"samples_per_s": 3500} if task.tag == "try" else {})
+    assert not any(task.tag.startswith("pair") for task in played.tasks)
+
+
 def test_a_cold_first_trial_does_not_end_the_tuning(tmp_path):
     played = Played(tmp_path, changes=lambda task: {"trial_s": 25} if task.tag == "first" else {}, budget_seconds=120)
     assert played.seconds <= 120 and played.recipe.settings["cache"] == "device"
