@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +29,8 @@ class Task:
     tag: str = ""  # sets it apart from the point's plain repeats
     purpose: str | None = None  # in words
     measure: Measure | None = None  # in place of its role's
-    budget_s: float = math.inf
+    budget_s: float = math.inf  # from when it was made
+    made: float = field(default_factory=time.monotonic, compare=False)
     steps: int = 0  # these four as in a `Job`
     seed: int = 0
     stays: bool = False

@@ -30,7 +30,7 @@ class Trials:
     def run(self, task: Task, needed_s: float = 0) -> Generator[Task, Row, Row]:
         """A stored row is returned at once. Raises OutOfTime, unless the trial ends by its own `budget_s`."""
         if task.name not in self.rows:
-            if (left_s := self.left_s()) <= needed_s:
+            if (left_s := self.left_s()) <= needed_s and self.rows:  # the first trial's row says what is lacking
                 raise OutOfTime
             row = yield replace(task, budget_s=min(task.budget_s, left_s))
             self._waiting = task.point if task.stays and row["status"] in ("ok", "skipped") else None

@@ -32,6 +32,7 @@ from scalesweep.trainables.vocabulary.secrets import redact
 _PROVEN = 1.02  # the least gain of the recipe, at the low end
 _VERSIONS = ("python", "torch", "cuda", "cudnn")
 _START_NOISE_SECONDS = 3
+_MARGIN = 1.15  # on the time for the proof, once there is a lever to lose
 _SLOW_TO_BEGIN = ("compile", "cache", "cache_images", "cudnn_benchmark", "cuda_graphs")
 _HUNG, _HUNG_SECONDS = 8, 30  # a look at any other lever is ended after so many usual ones, and not before these
 
@@ -128,7 +129,7 @@ class Tune:
         pairs = self._pairs(Stage(candidate.point, {**best.row, "switch_s": 0}))
         looks = [row["trial_s"] for row in trials.rows.values() if row.get("switch_s") is not None]
         usual = min(looks, default=stepping_s(best.row)) if trials.is_live(candidate.point) else pairs.trial_s(best)
-        most = trials.left_s() - pairs.least_s()
+        most = trials.left_s() - pairs.least_s() * (_MARGIN if len(self._ladder.stages) > 1 else 1)
         if candidate.change.settings.keys().isdisjoint(_SLOW_TO_BEGIN):
             most = min(most, max(_HUNG_SECONDS, _HUNG * usual) + pairs.trial_s(best))  # it may have to start again
         return usual, most
@@ -154,7 +155,7 @@ class Tune:
             return True
         if objection := self._never_pays(stage):
             ladder.reject(candidate, objection)
-        elif self._pairs(stage).least_s() > 1.1 * trials.left_s() and len(ladder.stages) > 1:
+        elif _MARGIN * self._pairs(stage).least_s() > trials.left_s() and len(ladder.stages) > 1:
             return False  # it is so slow to start that its own pairs do not fit
         else:
             ladder.keep(stage)

@@ -108,7 +108,7 @@ class Dispatcher:
             job,
             swept=self._swept,
             measure=measure,
-            budget_s=task.budget_s,
+            budget_s=task.budget_s - (time.monotonic() - task.made),
             probe=task.probe,
             profile=task.probe and not task.role,
             kind=TIME if task.measure else task.role or TIME,
@@ -137,8 +137,7 @@ class Dispatcher:
                 self._again.add(started.task.name)
                 others = outcome.figures["other_cores"]
                 self._progress.note(f"Other processes used {others:.1f} cores during a trial, so it is measured again.")
-                again = replace(started.task, budget_s=started.task.budget_s - outcome.figures["trial_s"])
-                self._waiting.insert(0, again)  # which shows at once whether the host stays busy
+                self._waiting.insert(0, started.task)  # which shows at once whether the host stays busy
                 return
         self._record(started.task, outcome, started.placement)
 
@@ -147,7 +146,7 @@ class Dispatcher:
             return False
         if self._sweep.pack or task.role == FIT:
             return False
-        return bool(min(self._seconds_left(), 2 * task.budget_s) > 4 * outcome.figures["trial_s"])
+        return bool(min(self._seconds_left() / 4, task.budget_s / 2.5) > outcome.figures["trial_s"])
 
     def lose(self, started: Started, cause: str) -> None:
         self._release(started)

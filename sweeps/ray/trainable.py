@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -110,12 +111,14 @@ class Trial(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         job: Job = self.config["order"].job
+        began = time.monotonic()
         try:
             for member in self._members:
                 member.wait_until_ready()
         except Invalid as error:
             return {"done": True, "outcome": Outcome(error.status, str(getattr(error, "cause", error)))}
         taken = [member.node_share(job.settings["gpus"] // len(self._members)) for member in self._members]
+        job = replace(job, budget_s=job.budget_s - (time.monotonic() - began))
         return {"done": True, "outcome": run_trial(job, self._members, shares.joined(taken))}
 
     def cleanup(self) -> None:

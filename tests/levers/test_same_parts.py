@@ -163,6 +163,11 @@ def test_hidden_states_that_are_asked_for_only_later_are_all_there(device):
     assert same(transformer(before=asked), GRAPHS | PAD, device).share("pad_lengths") > 0.9
 
 
+def test_nor_does_a_rehearsal_add_to_them():
+    code = transformer(before="more = {'output_hidden_states': step > 20}\nids = ids.repeat(1, 1 + step // 20)")
+    assert same(code, GRAPHS | PAD, "cpu").share("cuda_graphs") > 0.4
+
+
 CAUSAL = """
 import transformers
 config = transformers.GPT2Config(vocab_size=30, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)

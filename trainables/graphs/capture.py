@@ -1,6 +1,7 @@
 """One call of a model, and its backward passes, as graphs that autograd can replay."""
 
 import contextlib
+import contextvars
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -70,6 +71,7 @@ def _effects(before: Snapshot) -> tuple[list[Place], list[Any]]:
 
 class Capture:
     outputs: list[torch.Tensor]
+    variables: dict[contextvars.ContextVar[Any], Any]  # that it read, which must have these values at each replay
 
     def __init__(self, model: Model, inner: Call, arguments: Any, state: Snapshot) -> None:
         """`state` must hold now, and before each replay. Raises StepAside if the call cannot be replayed."""
@@ -112,9 +114,10 @@ class Capture:
         generator, versions = chance.of_device(self.device), [each._version for each in self._inputs]
         known = [*state.placed, *(each for each in state.contents if isinstance(each, torch.Tensor)), *self._inputs]
         given = batches.leaves(self._arguments)
-        before, drawn = Snapshot(roots(module), self.device.type), generator.get_state()
+        collecting = [each for each in contextvars.copy_context().values() if isinstance(each, dict | list)]
+        before, drawn = Snapshot([*roots(module), *collecting], self.device.type), generator.get_state()
         with before.rewinding(generator), self._recorder.aside():
-            with rerun.uncompiled(), inspected(self.device, known):
+            with rerun.uncompiled(), inspected(self.device, known) as self.variables:
                 self._run(module, before)
             self.draws = not torch.equal(drawn, generator.get_state())
             if not all(

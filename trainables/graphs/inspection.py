@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.origins import STANDARD, owner
+from scalesweep.trainables.training.reach import is_scalar
 from scalesweep.trainables.training.tally import StepAside
 
 _OUTSIDE = {"time", "posix", "io", "_io", "_socket"}  # modules whose functions see or change the world
@@ -52,10 +53,14 @@ class _Operators(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def inspected(device: torch.device, watched: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Raises StepAside afterwards. `watched` are the tensors that a guard will see replaced."""
+def inspected(device: torch.device, watched: Iterable[torch.Tensor]) -> Iterator[dict[ContextVar[Any], Any]]:
+    """Raises StepAside afterwards. `watched` are the tensors that a guard will see replaced.
+
+    It gives the context variables that the call has read from outside, with their values.
+    """
     operators, drawn, outside = _Operators(device, watched), chance.states(), list[str]()
     own: set[ContextVar[Any]] = set()
+    read: dict[ContextVar[Any], Any] = {}
     if sys.getprofile():
         raise StepAside("a profiler is running")
 
@@ -66,7 +71,7 @@ def inspected(device: torch.device, watched: Iterable[torch.Tensor]) -> Iterator
             if called.__name__ == "set":
                 own.add(variable)
             elif variable not in own and owner(frame.f_code.co_filename) not in (STANDARD, "torch"):
-                outside.append("ContextVar.get")  # as Hugging Face does, to collect each layer's output
+                read[variable] = variable.get(None)
         is_outside = event == "c_call" and (called.__module__ in _OUTSIDE or called.__name__ in _OUTSIDE_CALLS)
         if is_outside and called.__name__ not in ("sleep", "fspath"):
             name = called.__name__
@@ -78,12 +83,14 @@ def inspected(device: torch.device, watched: Iterable[torch.Tensor]) -> Iterator
     with operators:
         sys.setprofile(see)
         try:
-            yield
+            yield read
         finally:
             sys.setprofile(None)
     changed = {name for name, state in chance.states().items() if drawn.get(name, state) != state}
     if changed - ({"torch"} if device.type == "cpu" else set()):
         raise StepAside("the model draws random numbers on the CPU, which a graph would freeze")
+    if not all(map(is_scalar, read.values())):
+        raise StepAside("the model uses an object in a context variable, as Hugging Face does to collect outputs")
     if outside:
         raise StepAside(f"the model calls `{outside[0]}`, which a graph would not")
     if operators.objection:

@@ -130,6 +130,8 @@ def _find(model: Model, notes: _Notes, inner: Call, args: Any, kwargs: Any) -> C
         for capture in kind.captures:
             if capture.is_rerun:
                 raise StepAside("the script differentiates through some calls' gradients, or reads an activation's")
+            if capture.variables and any(each.get(None) is not value for each, value in capture.variables.items()):
+                return None
             if capture.user() is None:
                 break
         else:

@@ -145,7 +145,7 @@ class Supervisor:
 
     def _why_stopped(self) -> str:
         if self._job.budget_s < self._job.measure.timeout_seconds:
-            return f"It was stopped after {self._job.budget_s:.0f} s. A larger --budget gives it more time."
+            return f"It was stopped after {max(0, self._job.budget_s):.0f} s. A larger --budget gives it more time."
         output = "\n".join(self._log(self._first_rank).strip().splitlines()[-8:])[-1000:]
         what = "No optimizer step" if self._job.command and not self._reports else "No result"
         message = f"{what} within {self._job.measure.timeout_seconds:g} s. {self._whereabouts()}"
