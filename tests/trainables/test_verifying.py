@@ -5,6 +5,7 @@ import pytest
 
 from scalesweep.analysis.stats.curves import drift
 from scalesweep.sweeps.planners.verification import feeds_otherwise
+from support import said
 
 gpu = pytest.mark.gpu
 LOOP = """
@@ -200,3 +201,10 @@ def test_a_verifying_trial_compares_single_steps_and_names_a_lever_that_fails(sc
     assert wrong.status == "skipped" and wrong.error.startswith(
         "channels_last=true steps aside: in a check of one step"
     )
+
+
+def test_noting_the_workers_seeds_does_not_make_their_guard_start_them_again(script):
+    counting = "os.register_at_fork(after_in_parent=lambda: say(fork=1))\n"
+    code, job = counting + training("torch.rand(4)"), {"kind": "verify", "steps": 4, "guarded": True}
+    forks = [len(said(script(code, job=job, workers=count))) for count in (1, 3)]
+    assert forks[1] - forks[0] == 2

@@ -98,7 +98,8 @@ def _seed_batches(run: Run, patches: Patches) -> None:
             batch = original(fetcher, indices)
             for name, state in own.items():
                 if worker and chance.states()[name] != before[name]:
-                    Path(run.setup.mailbox, f"stream-{run.setup.rank}.{name}.{state}-{worker.id}").touch()
+                    # A new file would pass for one that the dataset reads, and that has changed.
+                    Path(run.setup.mailbox, f"stream-{run.setup.rank}.{name}.{state}-{worker.id}").mkdir(exist_ok=True)
         return batch
 
     patches.set(DataLoader, "_index_sampler", property(sampler))
