@@ -55,9 +55,10 @@ class Verifier:
     def _record(self, point: Point, seed: int) -> Generator[Task, Row, tuple[Row, list[float]]]:
         """From a timed trial, if one has it."""
         trials, name, losses = self._trials, self._trials.name(point), tuning.losses(self._folder)
-        for trial in losses.loc[(losses["point"] == point.id) & (losses["seed"] == seed), "trial"].unique():
-            if trial in trials.rows and len(curve := self._curve(trial)) == self.steps:
-                return trials.rows[trial], curve
+        own = losses[(losses["point"] == point.id) & (losses["seed"] == seed)]
+        for trial, curve in own.groupby("trial", sort=False)["loss"]:
+            if trial in trials.rows and len(curve) == self.steps:
+                return trials.rows[trial], list(curve)
         purpose, tag = f"verify {name}, seed {seed}", f"verify{self.steps}-"
         task = Task(point, seed, role=VERIFY, tag=tag, purpose=purpose, steps=self.steps, seed=seed, changes=name)
         row = yield from trials.run(task)

@@ -5,9 +5,8 @@ import textwrap
 import pytest
 import torch
 
-from support.applying import run
+from support.applying import DEVICES, run, same
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LOOP = """
 torch.backends.cudnn.allow_tf32 = False
 class Net(nn.Module):
@@ -194,12 +193,6 @@ LEFT = {
         "keeps changing",
     ),
 }
-
-
-def same(code, settings, device, rel=1e-3):
-    plain, levered = run(code, None, device), run(code, settings, device)
-    assert levered.result == pytest.approx(plain.result, rel=rel, abs=rel)
-    return levered
 
 
 @pytest.mark.parametrize("device", DEVICES)

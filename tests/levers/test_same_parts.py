@@ -7,9 +7,8 @@ import torch
 
 from scalesweep.trainables.levers import pad_lengths
 from scalesweep.trainables.levers.compile import graphs_compiled
-from support.applying import run
+from support.applying import DEVICES, same
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 GRAPHS, PAD = {"cuda_graphs": True}, {"pad_lengths": True}
 BLOCKS = """
 from torch.utils.checkpoint import checkpoint
@@ -45,12 +44,6 @@ WAITS = "x = block(x) / (1 + (x.sum().item() > 1e9))"
 def blocks(call=WAITS, before="", more="0", dropout=0.1):
     parts = {"call": textwrap.indent(call, " " * 12), "before": textwrap.indent(before, " " * 4)}
     return BLOCKS.format(more=more, dropout=dropout, **parts)
-
-
-def same(code, settings, device, rel=1e-3):
-    plain, levered = run(code, None, device), run(code, settings, device)
-    assert levered.result == pytest.approx(plain.result, rel=rel, abs=rel)
-    return levered
 
 
 SPLIT = {

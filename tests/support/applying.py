@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 
 from scalesweep.trainables.graphs import recorder
@@ -21,6 +22,7 @@ from scalesweep.trainables.vocabulary.axes import AXES
 from scalesweep.trainables.vocabulary.job import APPLY, Job
 from support import tape
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PRELUDE = """
 import copy, itertools, random, numpy as np, torch, torch.nn.functional as F
 from pathlib import Path
@@ -70,3 +72,9 @@ def run(code, settings=None, device="cpu"):
     for worker in multiprocessing.active_children():  # left to the collector, each would be waited for for 5 s
         worker.terminate(), worker.join()
     return Ran(variables, printed.getvalue(), training)
+
+
+def same(code, settings, device, rel=1e-3):
+    plain, levered = run(code, None, device), run(code, settings, device)
+    assert levered.result == pytest.approx(plain.result, rel=rel, abs=rel)
+    return levered

@@ -4,11 +4,9 @@ An image is known by its file's name and bytes, and by the conversion and resizi
 functions, so a kept result is the very one that the script would get.
 """
 
-import contextlib
 import hashlib
 import io
 import mmap
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -39,11 +37,6 @@ class Store:
     def content(self, pixels: Pixels) -> memoryview:
         arena, place = pixels.content
         return memoryview(self.arenas[arena])[place]
-
-    @contextlib.contextmanager
-    def noting(self) -> Iterator[dict[Any, Pixels]]:
-        self.noted = {}
-        yield self.noted
 
 
 def _is_plain(arguments: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from scalesweep.trainables.training.rerun import is_crowded
 from scalesweep.trainables.training.tally import StepAside
 
 
@@ -17,13 +18,9 @@ def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _is_roomy(device: torch.device) -> bool:
-    return bool(3 * torch.cuda.memory_reserved(device) < torch.cuda.get_device_properties(device).total_memory)
-
-
 def _make_room(device: torch.device) -> None:
     """A capture cannot take over what the allocator has cached, and giving that back takes long."""
-    if not _is_roomy(device):
+    if is_crowded(device):
         torch.cuda.empty_cache()
 
 
@@ -39,7 +36,7 @@ class Recorder:
     def has_room(device: torch.device) -> bool:
         """Each capture keeps its memory. After another, a call that is not captured must still fit."""
         _make_room(device)
-        return _is_roomy(device)
+        return not is_crowded(device)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:

@@ -24,10 +24,10 @@ _CHUNK = 16  # samples
 
 
 def _read(store: images.Store, dataset: Any, indices: Any) -> dict[Any, images.Pixels]:
-    with store.noting() as noted:
-        for index in indices:
-            with contextlib.suppress(Exception):  # the script meets it itself, in its turn
-                dataset[index]
+    store.noted = noted = dict[Any, images.Pixels]()
+    for index in indices:
+        with contextlib.suppress(Exception):  # the script meets it itself, in its turn
+            dataset[index]
     return noted
 
 

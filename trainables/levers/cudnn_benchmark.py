@@ -25,5 +25,4 @@ def can_act(training: Training) -> bool:
     return any(weight.dim() > 2 for weight in training.all_weights())
 
 
-# cuDNN keeps its choices for the life of a process.
 LEVER = Lever(Stage.PROCESS, Promise.ROUNDING, install, observe, can_act)

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from scalesweep.trainables.hooks.patcher import Function, Patches
-from scalesweep.trainables.training import batches
+from scalesweep.trainables.training import batches, rerun
 from scalesweep.trainables.training.tally import StepAside
 
 _PRODUCTS = {
@@ -119,7 +119,7 @@ class Operators(TorchFunctionMode):
         if not _is_dense_float(value):
             return value
         if self._record is not None:
-            self._record.append(value.detach().to("cpu" if _is_crowded(value.device) else value.device, copy=True))
+            self._record.append(value.detach().to("cpu" if rerun.is_crowded(value.device) else value.device, copy=True))
         if self._follow is not None:
             if self._at == len(self._follow) or self._follow[self._at].shape != value.shape:
                 raise Diverged("the model took another path")
@@ -129,12 +129,6 @@ class Operators(TorchFunctionMode):
 
 class Diverged(StepAside):
     """A pass ran other operators than the one that it follows, as when a router picks another expert."""
-
-
-def _is_crowded(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    return bool(3 * torch.cuda.memory_reserved(device) > torch.cuda.get_device_properties(device).total_memory)
 
 
 def _without_dropout(name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -101,6 +101,13 @@ def muted(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
             hooks.update(before)
 
 
+def is_crowded(device: torch.device) -> bool:
+    """Whether a third of the card is taken, so that another call's memory beside the real one's might not fit."""
+    if device.type != "cuda":
+        return False
+    return bool(3 * torch.cuda.memory_reserved(device) >= torch.cuda.get_device_properties(device).total_memory)
+
+
 def is_sharded(module: nn.Module) -> bool:
     return any(hasattr(each, "placements") or hasattr(each, "_fsdp_flattened") for each in module.parameters())
 
