@@ -1,22 +1,23 @@
 """Images that the card works out are the script's own crops of its own files, to under one level of 255."""
 
 import io
+import random
 import textwrap
 
 import numpy as np
 import pytest
 import torch
 import torchvision
-from PIL import Image
+from PIL import Image, ImageEnhance
 from torchvision.transforms.functional import pil_to_tensor
 
 from scalesweep.trainables import levers
-from scalesweep.trainables.data import orders, rendering
+from scalesweep.trainables.data import drawing, orders
 from support.applying import DEVICES, PRELUDE, run
 
 FILES = """
 import io, os
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageEnhance
 from torchvision import transforms as T
 from torchvision.datasets.folder import pil_loader
 for at in range(24):
@@ -57,9 +58,16 @@ KNOWN = {
     "ImageNet's training": (composed(f"{CROP}, T.ToTensor(), {NORMAL}"), 255 / 4),
     "its validation": (composed("T.Resize(72, 3), T.CenterCrop(64), T.RandomVerticalFlip(), T.PILToTensor()"), 1),
     "Pillow by hand": ("x = T.ToTensor()(image.crop((random.randrange(50), 0, 150, 99)).resize((40, 30)))", 255),
+    "colours": (composed(f"{CROP}, T.ColorJitter(0.4, 0.4, 0.4), T.RandomVerticalFlip(), T.PILToTensor()"), 1),
+    "two resizes": (composed(f"T.Resize(100), {CROP}, T.ToTensor(), T.Normalize(*torch.ones(2, 3) / 2)"), 255 / 2),
 }
 UNKNOWN = {
-    "colours": composed(f"{CROP}, T.ColorJitter(0.4), T.ToTensor()"),
+    "hues": composed(f"{CROP}, T.ColorJitter(0.4, 0.4, 0.4, 0.1), T.ToTensor()"),
+    "a crop after the colours": composed(f"T.ColorJitter(0.4, 0.4, 0.4), {CROP}, T.ToTensor()"),
+    "drawing between an enhancer's making and its use": """
+enhancer = ImageEnhance.Contrast(image := image.resize((40, 30)))
+image.paste("white", (0, 0, 20, 20))
+x = T.ToTensor()(enhancer.enhance(0.5))""",
     "a padded crop": "x = T.ToTensor()(image.crop((-5, 0, 50, 50)))",
     "another filter": "x = T.ToTensor()(image.resize((40, 30), Image.NEAREST))",
     "drawing": "ImageDraw.Draw(image := image.resize((40, 30))).line((0, 0, at, 20), 'red')\nx = T.ToTensor()(image)",
@@ -100,9 +108,66 @@ def test_all_else_runs_as_it_is(name):
     assert errors.max() == 0 == ran.share("gpu_images") and "no batch" in ran.why("gpu_images")
 
 
-def test_so_does_a_collate_function_of_the_scripts_own():
-    options = "collate_fn=lambda rows: [each * 2 for each in torch.utils.data.default_collate(rows)]"
-    assert both(KNOWN["its validation"][0], options=options)[1].max() == 0
+# Each leaves the batch in `x`. The first three put the samples there as they are.
+COLLATES = [
+    "x = torch.stack(images, 0)",
+    "x = torch.zeros((len(images), *images[0].shape), dtype=torch.uint8)\nfor at in range(8): x[at].copy_(images[at])",
+    "x = torch.empty(8, 3, 64, 64, dtype=torch.uint8)\nfor at in range(8): x[7 - at] = images[at]",
+    "x = torch.stack(images) // 2",
+    "x = torch.stack(images, 1).transpose(0, 1)",
+    "x = torch.stack(images)\nx[3][:, :9] = 0",
+    "x = torch.zeros(8, 3, 64, 64, dtype=torch.uint8)\nfor at in range(7): x[at] = images[at]",
+    "x = torch.zeros(8, 3, 64, 64, dtype=torch.uint8)\nfor at in range(8): x[at].copy_(images[at]).add_(at == 7)",
+    "x = torch.zeros(8, 3, 64, 64)\nfor at in range(8): x[at] = images[at]",
+    "x = torch.zeros(8, 3, 64, 64, dtype=torch.uint8)\nv = x.numpy()\nx[1] = images[1]\nv[0] = v[1]",
+]
+
+
+@pytest.mark.parametrize("way", range(len(COLLATES)))
+def test_a_collate_function_of_the_scripts_own_runs_as_it_is_written(way):
+    body = f"images, at = zip(*rows)\n{COLLATES[way]}\nreturn x, torch.tensor(at)"
+    before = "def collate(rows):\n" + textwrap.indent(body, "    ")
+    ran, errors = both(KNOWN["its validation"][0], before=before, options="collate_fn=collate")
+    assert errors.max() < 1 and ran.share("gpu_images") == (way < 3) == (errors.max() > 0)
+
+
+@pytest.mark.parametrize("kept", ["list(images)", "types.SimpleNamespace(x=torch.stack(images))"])
+def test_images_that_are_handed_over_otherwise_are_pillows(kept):
+    before = f"import types\ndef collate(rows):\n    images, at = zip(*rows)\n    return {kept}, torch.tensor(at)"
+    code = FILES + CODE.format(
+        before=before, item=" " * 8 + KNOWN["its validation"][0], options="collate_fn=collate", moved="x"
+    ).replace(
+        "assert x.is_cpu", "x = torch.stack(x) if type(x) is list else x.x\n        assert type(x) is torch.Tensor"
+    )
+    pairs = zip(run(code).result, run(code, {"gpu_images": True}).result, strict=True)
+    assert all(torch.equal(own, found) for (own, _), (found, _) in pairs)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("seed", range(8))
+def test_any_chain_of_known_steps_gives_pillows_pixels(monkeypatch, seed, device):
+    monkeypatch.setattr(drawing, "_AT_ONCE", 100_000)
+    draw, noise, sources, plans, own = random.Random(seed), np.random.default_rng(seed), [], [], []
+    for _ in range(9):
+        image = Image.fromarray(noise.integers(60, 200, (draw.randint(1, 300), draw.randint(1, 300), 3), "u1"))
+        sources.append(pil_to_tensor(image).to(device))
+        plan = drawing.Plan.whole(image.size)
+        for name in [*draw.choices(["crop", "resize", "transpose"], k=draw.randrange(5)), "last", "transpose"]:
+            (left, right), (top, bottom) = (sorted(draw.sample(range(each + 1), 2)) for each in image.size)
+            size = (31, 20) if name == "last" else (draw.randint(1, 200), draw.randint(1, 200))
+            given = {"crop": [(left, top, right, bottom)], "transpose": [draw.randrange(2)]}.get(name)
+            name, given = (name, given) if given else ("resize", [size, draw.choice(drawing.FILTERS)])
+            plan, image = orders._KNOWN[name](plan, image, *given)[1], getattr(image, name)(*given)
+        plans.append(plan), own.append(image)
+    moved = drawing.drawn(sources, drawing.Plans.of(plans), [False] * 9).cpu()
+    assert (moved.float() - torch.stack(list(map(pil_to_tensor, own)))).abs().max() <= 2
+    colours = [tuple((draw.randrange(3), draw.uniform(0, 2)) for _ in range(draw.randrange(4))) for _ in own]
+    plans = drawing.Plans.of([drawing.Plan.whole((31, 20))._replace(colours=each) for each in colours])
+    found = drawing.drawn([pil_to_tensor(each).to(device) for each in own], plans, [False] * 9).cpu()
+    for image, steps, pixels in zip(own, colours, found, strict=True):
+        for number, factor in steps:
+            image = getattr(ImageEnhance, drawing.ENHANCERS[number])(image).enhance(factor)
+        assert (pixels.float() - pil_to_tensor(image)).abs().mean() < 0.05
 
 
 EVALUATION = """
@@ -143,7 +208,7 @@ def pil_loader(path, load=pil_loader):
 
 @pytest.mark.parametrize(("levels", "share"), [({}, 0), ({"pixel_levels": 4}, 1)])
 def test_a_decoder_that_is_further_off_needs_leave(monkeypatch, levels, share):
-    monkeypatch.setattr(rendering, "_after", lambda *given, after=rendering._after: after(*given) + 2)
+    monkeypatch.setattr(drawing, "_moved", lambda *given, moved=drawing._moved: (moved(*given) + 2).clamp(max=255))
     ran, errors = both(KNOWN["its validation"][0], **levels)
     assert ran.share("gpu_images") == share == (errors.max() > 0)
     assert share or "levels from Pillow's" in ran.why("gpu_images")
@@ -167,7 +232,8 @@ def test_a_repeated_colour_is_interpolated_as_pillow_does():
     whole.draft("YCbCr", (64, 64)), half.draft("YCbCr", (32, 32))
     repeated = Image.merge("YCbCr", [whole.split()[0], *half.resize((64, 64), Image.NEAREST).split()[1:]])
     own, repeated = (pil_to_tensor(each.convert("RGB")) for each in (own, repeated))
-    sharp, mended = ((rendering.rendered([repeated], [()], [by]).float() - own).abs().mean() for by in (False, True))
+    plans = drawing.Plans.of([drawing.Plan.whole((64, 64))])
+    sharp, mended = ((drawing.drawn([repeated], plans, [by]).float() - own).abs().mean() for by in (False, True))
     assert mended < 1 < sharp
 
 

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 import torch
 
+from scalesweep.trainables.graphs import updates
 from support.applying import DEVICES, run, same
 
 LOOP = """
@@ -428,6 +429,27 @@ def test_a_fused_optimizer_leaves_the_scripts_own_state(kind, device):
     assert ours["param_groups"] == theirs["param_groups"]
     torch.testing.assert_close(ours["state"], theirs["state"], rtol=0.02, atol=1e-3)
     assert fused.share("fused_optimizer") > 0.9 or (kind, device) == ("Adagrad", "cuda")  # which torch 2.11 lacks
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "made", ["Adadelta(weights, 0.5", "RMSprop(weights, 1e-3, eps=1e-3, momentum=0.5, centered=True"]
+)
+def test_a_replayed_update_follows_the_rate_the_options_and_a_rollback(monkeypatch, made, device):
+    replays, find = [], updates.Updates._find
+    monkeypatch.setattr(updates.Updates, "_find", lambda *given: replays.append(find(*given)) or replays[-1])
+    code = loop(
+        before="optimizer.param_groups[0]['lr'] *= 0.98\n"
+        "if step == 10: saved = copy.deepcopy(optimizer.state_dict())\n"
+        "if step == 20: optimizer.load_state_dict(saved)\n"
+        "if step == 30: optimizer.state[model.first.weight]['square_avg'].add_(1)\n"
+        "if step == 50: optimizer.param_groups[0]['eps'] = 0.1"
+    ).replace("SGD(model.parameters(), 0.05, 0.9", made.replace("weights", "model.parameters()"))
+    plain, replayed = run(code, None, device), same(code, {"cuda_graphs": True}, device)
+    theirs, ours = (each.variables["optimizer"].state_dict() for each in (plain, replayed))
+    assert ours["param_groups"] == theirs["param_groups"]
+    torch.testing.assert_close(ours["state"], theirs["state"], rtol=0.01, atol=1e-4)
+    assert [at for at, each in enumerate(replays) if each] == [*range(2, 20), *range(22, 50)]
 
 
 def test_a_gradient_in_another_layout_is_not_fused():

@@ -1,6 +1,6 @@
 """Rows that lie on the card, which the script gets as the host tensor that its loader would have given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -23,10 +23,11 @@ class Deferred(torch.Tensor):
     fetched: Callable[[], None]
     on_host: torch.Tensor | None = None
     own: Callable[[], torch.Tensor] | None = None  # the script's very values, if these are only close to them
+    shortcuts: Mapping[Function, Function] = {}  # each is tried in its function's place, and may be NotImplemented
 
     @staticmethod
     def of(
-        shape: Any, dtype: torch.dtype, gather: Callable[[], torch.Tensor], fetched: Callable[[], None]
+        shape: Any, dtype: torch.dtype, gather: Callable[[], torch.Tensor], fetched: Callable[[], None] = lambda: None
     ) -> "Deferred":
         made: Any = torch.Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device=torch.device("cpu"))
         made.on_card, made.fetched = gather, fetched
@@ -40,15 +41,18 @@ class Deferred(torch.Tensor):
                 return function(first.on_card(), *args[1:], **kwargs)
             if function is _Tensor.pin_memory:
                 return first
+            shortcut = None if kwargs else first.shortcuts.get(function)
+            if shortcut and (made := shortcut(*args)) is not NotImplemented:
+                return made
             if function in _OUTLINE:
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **kwargs)
-        return function(*batches.map_leaves(_real, args), **batches.map_leaves(_real, kwargs))
+        return function(*batches.map_leaves(real, args), **batches.map_leaves(real, kwargs))
 
     @classmethod
     def __torch_dispatch__(cls, operator: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For what C++ does with it, unseen by the other."""
-        return operator(*batches.map_leaves(_real, args), **batches.map_leaves(_real, kwargs or {}))
+        return operator(*batches.map_leaves(real, args), **batches.map_leaves(real, kwargs or {}))
 
 
 def _names_the_card(args: Any, kwargs: Any) -> bool:
@@ -56,9 +60,9 @@ def _names_the_card(args: Any, kwargs: Any) -> bool:
     return isinstance(target, torch.device | str | int) and torch.device(target).type == "cuda"
 
 
-def _real(leaf: Any) -> Any:
+def real(leaf: Any) -> Any:
     if isinstance(leaf, slice):
-        return slice(_real(leaf.start), _real(leaf.stop), _real(leaf.step))
+        return slice(real(leaf.start), real(leaf.stop), real(leaf.step))
     if type(leaf) is not Deferred:
         return leaf
     if leaf.on_host is None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from scalesweep.trainables.hooks.patcher import Function, Patches
 
-Step = tuple[str, tuple[Any, ...], dict[str, Any]]  # a method, and its arguments
+Step = tuple[str, tuple[Any, ...], dict[str, Any]]  # a method or an enhancer, and its arguments
 
 
 class Pixels(NamedTuple):

@@ -11,47 +11,22 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
+from PIL import Image, ImageEnhance
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 from torchvision.transforms import functional
 
-from scalesweep.trainables.data import undecoded
+from scalesweep.trainables.data import deferred, drawing, stacks, undecoded
 from scalesweep.trainables.data.deferred import Deferred
+from scalesweep.trainables.data.drawing import Plan, Plans
 from scalesweep.trainables.data.images import Step
+from scalesweep.trainables.data.stacks import Form, Way
 from scalesweep.trainables.data.undecoded import Pending
 from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.training import batches
 
-Size = tuple[int, int]  # width and height
-FILTERS = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
-FLIPS = {Image.Transpose.FLIP_LEFT_RIGHT: -1, Image.Transpose.FLIP_TOP_BOTTOM: -2}
+_FLIPS = {Image.Transpose.FLIP_LEFT_RIGHT: "across", Image.Transpose.FLIP_TOP_BOTTOM: "down"}
 _AT_FIRST = 8  # files of each kind, that each worker has checked
 _MOST_PIXELS = 2**24  # of a file, since a whole batch of them lies decoded on the card
-
-
-class Form(NamedTuple):
-    """How pixels become a tensor."""
-
-    size: Size
-    is_scaled: bool  # to floats from 0 to 1
-    normal: tuple[tuple[float, ...], ...] = ()  # each channel's mean, and its deviation
-
-    def of(self, pixels: torch.Tensor) -> torch.Tensor:
-        made = pixels.float().div_(255) if self.is_scaled else pixels.clone()
-        if self.normal:
-            mean, deviation = _constants(self.normal, pixels.device)
-            made.sub_(mean).div_(deviation)
-        return made
-
-    def shape(self) -> tuple[int, ...]:
-        return 3, self.size[1], self.size[0]
-
-    def dtype(self) -> torch.dtype:
-        return torch.float32 if self.is_scaled else torch.uint8
-
-
-@functools.lru_cache(maxsize=8)
-def _constants(normal: Any, device: torch.device) -> Any:
-    return torch.tensor(normal, dtype=torch.float32, device=device)[..., None, None].unbind()
 
 
 class Kind(NamedTuple):
@@ -69,41 +44,43 @@ class Order(NamedTuple):
     files: torch.Tensor  # end to end, which takes them through shared memory
     lengths: list[int]
     steps: list[tuple[Step, ...]]
-    kinds: list[Kind | None]  # None where the card is not trusted with the file
-    places: list[int]  # of those, and of a few others to check the card by
+    kinds: dict[int, Kind]  # by place, of the files that the card is trusted with
+    plans: Plans  # for those
+    places: list[int]  # of the others, and of a few to check the card by
     own: torch.Tensor  # Pillow's pixels for them
 
     def by_pillow(self) -> torch.Tensor:
         files = (each.numpy().tobytes() for each in self.files.split(self.lengths))
         with ThreadPoolExecutor() as pool:
-            return torch.stack(list(pool.map(_pixels, files, self.steps)))
+            return torch.stack(list(pool.map(stacks.pixels_of, files, self.steps)))
 
 
-def _pixels(content: bytes, steps: tuple[Step, ...]) -> torch.Tensor:
-    pixels: torch.Tensor = functional.pil_to_tensor(undecoded.decoded(content, steps))
-    return pixels.contiguous()
+def _convert(plan: Plan, image: Any, mode: Any = None) -> Any:
+    return mode == "RGB" and ((mode,), plan)
 
 
-def _convert(image: Any, mode: Any = None) -> Any:
-    return mode == "RGB" and ((mode,), image.size)
-
-
-def _crop(image: Any, box: Any = None) -> Any:
+def _crop(plan: Plan, image: Any, box: Any = None) -> Any:
     left, top, right, bottom = box
     is_inside = 0 <= left < right <= image.width and 0 <= top < bottom <= image.height
-    return is_inside and {*map(type, box)} == {int} and ((tuple(box),), (right - left, bottom - top))
+    if not is_inside or {*map(type, box)} != {int} or plan.colours:
+        return False
+    across, down = drawing.cropped(plan.across, left, right), drawing.cropped(plan.down, top, bottom)
+    return (tuple(box),), Plan(plan.size, across, down)
 
 
-def _resize(image: Any, size: Any, resample: Any = Image.Resampling.BICUBIC) -> Any:
-    is_known = resample in FILTERS and [*map(type, size)] == [int, int] and min(size) > 0
-    return is_known and ((tuple(size), resample), tuple(size))
+def _resize(plan: Plan, image: Any, size: Any, resample: Any = Image.Resampling.BICUBIC) -> Any:
+    if resample not in drawing.FILTERS or [*map(type, size)] != [int, int] or min(size) <= 0 or plan.colours:
+        return False
+    across, down = drawing.resized(plan.across, size[0], resample), drawing.resized(plan.down, size[1], resample)
+    return (tuple(size), int(resample)), Plan(plan.size, across, down)
 
 
-def _transpose(image: Any, method: Any) -> Any:
-    return method in FLIPS and ((method,), image.size)
+def _transpose(plan: Plan, image: Any, method: Any) -> Any:
+    side = _FLIPS.get(method)
+    return side and ((int(method),), plan._replace(**{side: drawing.flipped(getattr(plan, side))}))  # type: ignore[arg-type]
 
 
-# Each returns its arguments in their one form, and the size afterwards; or false, if the card cannot do it.
+# Each returns its arguments in their one form, and the plan afterwards; or false, if the card cannot do it.
 _KNOWN: dict[str, Function] = {"convert": _convert, "crop": _crop, "resize": _resize, "transpose": _transpose}
 
 
@@ -125,70 +102,120 @@ def _kind(image: Any) -> Kind | None:
     return Kind(not chroma, is_halved, "progressive" in image.info) if is_usual else None
 
 
-def _sample(content: bytes, steps: tuple[Step, ...], kind: Kind | None, form: Form) -> Deferred:
-    made = Deferred.of(form.shape(), form.dtype(), lambda: form.of(_pixels(content, steps)), lambda: None)
-    vars(made)["way"] = content, steps, kind, form
+def _enhanced(image: Any, name: str, factor: float) -> Any:
+    content, steps, (kind, plan) = image.way
+    plan = plan._replace(colours=(*plan.colours, (drawing.ENHANCERS.index(name), factor)))
+    made = Pending.of(image, "RGB", image.size, content, (*steps, (name, (factor,), {})), (kind, plan))
+    if name != "Color":  # the others blend into a new image
+        made.info = {}
     return made
 
 
-def _way(sample: Any) -> Any:
-    return type(sample) is Deferred and sample.on_host is None and vars(sample).get("way")
+def _make_enhancer(name: str, original: Function, enhancer: Any, image: Any) -> None:
+    if type(image) is not Pending or type(enhancer) is not getattr(ImageEnhance, name):
+        return original(enhancer, image)
+    enhancer.image, enhancer.degenerate = image, _enhanced(image, name, 0.0)
+    return None
+
+
+def _enhance(original: Function, enhancer: Any, factor: Any) -> Any:
+    image, other, name = enhancer.image, enhancer.degenerate, type(enhancer).__name__
+    is_known = type(image) is Pending is type(other) and isinstance(factor, float | int) and abs(factor) < 256
+    if is_known and other.way[:2] == (image.way[0], (*image.way[1], (name, (0.0,), {}))):
+        return _enhanced(image, name, float(factor))
+    return original(enhancer, factor)
+
+
+def _stack(original: Function, *args: Any, **kwargs: Any) -> Any:
+    is_known = args and isinstance(args[0], list | tuple) and args[1:] in ((), (0,)) and kwargs in ({}, {"dim": 0})
+    made = stacks.stacked(args[0]) if is_known else None
+    return original(*args, **kwargs) if made is None else made
+
+
+def _collate(samples: Sequence[Any], **options: Any) -> Any:
+    made = stacks.stacked(samples)
+    return collate_tensor_fn(list(map(deferred.real, samples)), **options) if made is None else made
 
 
 class Taker:
     def __init__(self, is_on: Callable[[], bool], wrap: Callable[[Order], Any], checks_all: bool) -> None:
         """For the rest of the worker's life. `wrap` makes what stands in the batch for an order."""
         self._is_on, self._wrap, self._checks_all = is_on, wrap, checks_all
-        self._met, self._patches = Counter[Kind | None](), Patches()
+        self._met, self._patches = Counter[Kind](), Patches()
+        self._form: Form | None = None  # of the last sample
         undecoded.allow(self._patches)
+        around = self._patches.around
         for name in _KNOWN:
-            self._patches.around(Image.Image, name)(functools.partial(self._step, name))
-        self._patches.around(functional, "to_tensor")(functools.partial(self._to_tensor, True))
-        self._patches.around(functional, "pil_to_tensor")(functools.partial(self._to_tensor, False))
-        self._patches.around(functional, "normalize")(self._normalize)
-        default_collate_fn_map[Deferred] = self._collate
+            around(Image.Image, name)(functools.partial(self._step, name))
+        for name in drawing.ENHANCERS:
+            around(getattr(ImageEnhance, name), "__init__")(functools.partial(_make_enhancer, name))
+        around(ImageEnhance._Enhance, "enhance")(_enhance)
+        around(functional, "to_tensor")(functools.partial(self._to_tensor, True))
+        around(functional, "pil_to_tensor")(functools.partial(self._to_tensor, False))
+        around(functional, "normalize")(self._normalize)
+        around(torch, "stack")(_stack)
+        for name in ("zeros", "empty"):
+            around(torch, name)(self._blank)
+        default_collate_fn_map[Deferred] = _collate
 
     def _step(self, name: str, original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
+        content, steps, (kind, plan) = (
+            image.way if type(image) is Pending else (None, (), (None, Plan.whole(image.size)))
+        )
         try:
-            known = (image.mode == "RGB" or name == "convert") and _KNOWN[name](image, *args, **kwargs)
+            known = (image.mode == "RGB" or name == "convert") and _KNOWN[name](plan, image, *args, **kwargs)
         except (TypeError, ValueError):
             known = False
-        if known and type(image) is Pending:
-            content, steps, kind = image.way
-        elif known and self._is_on() and (content := _usual_jpeg(image)):  # type: ignore[assignment]
+        if known and not content and self._is_on() and (content := _usual_jpeg(image)):
             undecoded.leave(image, content)
-            steps, kind = (), _kind(image)
-        else:
+            kind = _kind(image)
+        if not (known and content):
             return original(image, *args, **kwargs)
-        return Pending.of(image, "RGB", known[1], content, (*steps, (name, known[0], {})), kind)
+        arguments, plan = known
+        size = plan.across[-1].length, plan.down[-1].length
+        return Pending.of(image, "RGB", size, content, (*steps, (name, arguments, {})), (kind, plan))
 
     def _to_tensor(self, is_scaled: bool, original: Function, pic: Any) -> Any:
-        if type(pic) is Pending and torch.get_default_dtype() is torch.float32:
-            return _sample(*pic.way, Form(pic.size, is_scaled))
-        return original(pic)
+        if type(pic) is not Pending or torch.get_default_dtype() is not torch.float32:
+            return original(pic)
+        (content, steps, (kind, plan)), self._form = pic.way, Form(pic.size, is_scaled)
+        return stacks.sample(Way(content, steps, kind and (kind, plan), self._form))
 
     def _normalize(self, original: Function, tensor: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
-        is_known = all(isinstance(each, tuple | list) and len(each) in (1, 3) for each in (mean, std))
-        if not (way := _way(tensor)) or inplace or way[3].normal or not way[3].is_scaled or not is_known or 0 in std:
+        given = [each.tolist() if torch.is_tensor(each) and each.dim() == 1 else each for each in (mean, std)]
+        is_known = all(isinstance(each, tuple | list) and len(each) in (1, 3) for each in given) and 0 not in given[1]
+        if not (way := stacks.way_of(tensor)) or inplace or way.form.normal or not way.form.is_scaled or not is_known:
             return original(tensor, mean, std, inplace)
-        normal = tuple(tuple(map(float, each)) * (3 // len(each)) for each in (mean, std))
-        return _sample(way[0], way[1], way[2], way[3]._replace(normal=normal))
+        normal = tuple(tuple(map(float, each)) * (3 // len(each)) for each in given)
+        return stacks.sample(way._replace(form=way.form._replace(normal=normal)))
 
-    def _collate(self, samples: Sequence[Any], **options: Any) -> Any:
-        ways = list(map(_way, samples))
-        if not all(ways) or len({form for *_, form in ways}) > 1 or not any(way[2] for way in ways):
-            return collate_tensor_fn(samples, **options)
-        contents, steps, kinds, forms = map(list, zip(*ways, strict=True))
-        places = self._for_pillow(kinds)
-        own = torch.stack([_pixels(contents[at], steps[at]) for at in places])
+    def _blank(self, original: Function, *size: Any, **options: Any) -> Any:
+        """A collate function may make its batch first, and then fill it."""
+        form, shape = self._form, tuple(size[0]) if len(size) == 1 and isinstance(size[0], tuple | list) else size
+        is_batch = form and len(shape) == 4 and {*map(type, shape)} == {int} and shape[1:] == form.shape()
+        if form and is_batch and shape[0] > 0 and (options or {"dtype": torch.float32}) == {"dtype": form.dtype()}:
+            return stacks.batch([None] * shape[0], form)
+        return original(*size, **options)
+
+    def posted(self, batch: Any) -> Any:
+        """What the worker sends in place of it."""
+        return batches.map_leaves(self._post, batch) if Deferred in map(type, batches.leaves(batch)) else batch
+
+    def _post(self, leaf: Any) -> Any:
+        ways = stacks.rows_of(leaf) or []
+        if not (kinds := {at: way.on_card[0] for at, way in enumerate(ways) if way.on_card}):
+            return deferred.real(leaf)
+        contents, steps, _, forms = map(list, zip(*ways, strict=True))
+        plans, places = Plans.of([ways[at].on_card[1] for at in kinds]), self._for_pillow(len(ways), kinds)
+        own = torch.stack([stacks.pixels_of(contents[at], steps[at]) for at in places])
         files = torch.frombuffer(bytearray().join(contents), dtype=torch.uint8)
-        return self._wrap(Order(forms[0], files, list(map(len, contents)), steps, kinds, places, own))
+        return self._wrap(Order(forms[0], files, list(map(len, contents)), steps, kinds, plans, places, own))
 
-    def _for_pillow(self, kinds: list[Kind | None]) -> list[int]:
-        """The first few of each kind, and one of each batch."""
-        places, first = [], next(at for at, kind in enumerate(kinds) if kind)
-        for at, kind in enumerate(kinds):
+    def _for_pillow(self, count: int, kinds: dict[int, Kind]) -> list[int]:
+        """With the first few of each kind, and one of each batch."""
+        unchecked = set()
+        for at, kind in kinds.items():
             self._met[kind] += 1
-            if not kind or at == first or self._met[kind] <= _AT_FIRST or self._checks_all:
-                places.append(at)
-        return places
+            if self._met[kind] > _AT_FIRST and not self._checks_all:
+                unchecked.add(at)
+        return sorted(set(range(count)) - unchecked | {min(kinds)})

@@ -1,4 +1,4 @@
-"""Decodes, crops and resizes a worker's order on the card, and keeps a check on how far that is from Pillow."""
+"""Works out a worker's order on the card, and keeps a check on how far that is from Pillow."""
 
 import contextlib
 import functools
@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 import torchvision
-from torch.nn.functional import avg_pool2d, interpolate
 
+from scalesweep.trainables.data import drawing
 from scalesweep.trainables.data.deferred import Deferred
-from scalesweep.trainables.data.images import Step
-from scalesweep.trainables.data.orders import FILTERS, FLIPS, Order
+from scalesweep.trainables.data.orders import Order
 from scalesweep.trainables.training import rerun
 from scalesweep.trainables.training.tally import StepAside, reason
 from scalesweep.trainables.training.training import Training
@@ -22,7 +21,6 @@ from scalesweep.trainables.training.training import Training
 AXIS = "gpu_images"
 _LATEST = 256  # images, over which the mean is taken
 _GROSS = 8  # times the limit, that one image may be off
-_LUMA = 0.299, 0.587, 0.114
 _ALIVE: weakref.WeakValueDictionary[int, "Renderer"] = weakref.WeakValueDictionary()
 
 
@@ -40,38 +38,6 @@ def _received(number: int, order: Order) -> torch.Tensor:
     renderer = _ALIVE.get(number)
     made = renderer.tensor(order) if renderer and renderer.is_on() else None
     return order.form.of(order.by_pillow()) if made is None else made
-
-
-def _with_blurred(pixels: torch.Tensor, is_halved: bool) -> torch.Tensor:
-    """As floats, with three more channels. It leaves those that have them."""
-    if pixels.is_floating_point():
-        return pixels
-    pixels = pixels.float()
-    blurred = avg_pool2d(avg_pool2d(pixels, 2, 1, 1, count_include_pad=False), 2, 1) if is_halved else pixels
-    return torch.cat([pixels, blurred])
-
-
-def _after(pixels: torch.Tensor, steps: tuple[Step, ...], is_halved: bool) -> torch.Tensor:
-    for name, args, _ in steps:
-        if name == "crop":
-            left, top, right, bottom = args[0]
-            pixels = pixels[:, top:bottom, left:right]
-        elif name == "resize":
-            pixels = _with_blurred(pixels, is_halved)[None]
-            pixels = interpolate(pixels, args[0][::-1], mode=FILTERS[args[1]], antialias=True)[0]
-        elif name == "transpose":
-            pixels = pixels.flip(FLIPS[args[0]])
-    return _with_blurred(pixels, is_halved)
-
-
-def rendered(decoded: list[torch.Tensor], steps: list[tuple[Step, ...]], halved: list[bool]) -> torch.Tensor:
-    """nvJPEG repeats a halved colour, where Pillow's libjpeg interpolates it: on photographs, up to a level or two.
-
-    A blur by 1, 2, 1 turns the one into the other. So the colour is taken from a blurred copy, and the brightness not.
-    """
-    sharp, blurred = torch.stack(list(map(_after, decoded, steps, halved))).chunk(2, 1)
-    luma = sum(weight * channel for weight, channel in zip(_LUMA, (sharp - blurred).chunk(3, 1), strict=True))
-    return (blurred + luma).round_().clamp_(0, 255).to(torch.uint8)
 
 
 class Renderer:
@@ -104,18 +70,18 @@ class Renderer:
             self.stop(reason(error))
             return None
         gather = functools.partial(self._handed, order, pixels)
-        batch = Deferred.of((len(pixels), *order.form.shape()), order.form.dtype(), gather, lambda: None)
+        batch = Deferred.of((len(pixels), *order.form.shape()), order.form.dtype(), gather)
         batch.own = functools.partial(order.form.of, order.own) if len(order.own) == len(pixels) else None
         return batch
 
     def _pixels(self, order: Order, device: torch.device) -> torch.Tensor:
         """It leaves its stream idle: torchvision's decoder would write over memory that queued work still reads."""
-        files, kinds = order.files.split(order.lengths), {at: kind for at, kind in enumerate(order.kinds) if kind}
+        files, kinds = order.files.split(order.lengths), order.kinds
         decoded = torchvision.io.decode_jpeg([files[at] for at in kinds], "RGB", device)
         halved = [kind.is_halved and device.type == "cuda" for kind in kinds.values()]
         pixels = torch.empty((len(files), *order.form.shape()), dtype=torch.uint8, device=device)
         pixels[order.places] = own = order.own.to(device)
-        pixels[list(kinds)] = rendered(decoded, [order.steps[at] for at in kinds], halved)
+        pixels[list(kinds)] = drawing.drawn(decoded, order.plans, halved)
         errors = (pixels[order.places].float() - own).abs().mean((1, 2, 3)).tolist()
         self._judge([error for at, error in zip(order.places, errors, strict=True) if at in kinds])
         return pixels

@@ -3,7 +3,7 @@
 import io
 from typing import Any, cast
 
-from PIL import Image, ImageFile
+from PIL import Image, ImageEnhance, ImageFile
 
 from scalesweep.trainables.data.images import Step
 from scalesweep.trainables.hooks.patcher import Function, Patches
@@ -33,7 +33,8 @@ def content_of(image: Any) -> bytes | None:
 def decoded(content: bytes, steps: tuple[Step, ...]) -> Any:
     (image := Image.open(io.BytesIO(content))).load()
     for name, args, kwargs in steps:
-        image = getattr(image, name)(*args, **kwargs)
+        method = getattr(image, name, None) or getattr(ImageEnhance, name)(image).enhance
+        image = method(*args, **kwargs)
     return image
 
 

@@ -1,19 +1,21 @@
-"""Replays each model's forward and backward passes as CUDA graphs. The loss and the optimizer still run in Python.
+"""Replays each model's forward and backward passes as CUDA graphs. The loss still runs in Python.
 
 A capture belongs to one state of all that the model's code can reach, and is replayed only while that state holds.
 A model that cannot be captured whole is split: its own code then runs, and its largest parts are captured in turn.
 """
 
+import functools
 import itertools
+import sys
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from scalesweep.trainables.graphs import recorder, recurrent
+from scalesweep.trainables.graphs import recorder, recurrent, updates
 from scalesweep.trainables.graphs.capture import Capture, WritesOtherwise
-from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage
 from scalesweep.trainables.training import batches, rerun
 from scalesweep.trainables.training.model import Call, Layer, Model, Order
@@ -199,12 +201,23 @@ def _with_dropout_apart(model: Model, inner: Call, *call: Any) -> Any:
         return inner(*call)
 
 
+def _on_this_thread(training: Training, backward: Function, *args: Any, **kwargs: Any) -> Any:
+    """Handing a replay to the card's own thread, and being woken by that, takes longer than the replay."""
+    if _AXIS not in training.tally.acting:
+        return backward(*args, **kwargs)
+    with torch.autograd.set_multithreading_enabled(False):
+        return backward(*args, **kwargs)
+
+
 def install(training: Training, on: bool, patches: Patches) -> None:
     if on:
         # A capture keeps its autograd graph, which compiled code that reuses saved tensors would refuse.
         patches.after_import("torch._functorch.config")(lambda config: rerun.keep_saved_tensors(config, patches))
         like = Layer(_AXIS, Order.LAYOUT, _with_dropout_apart)
         patches.enter_context(training.models.layered(Layer(_AXIS, Order.GRAPHS, _call, like=like, wraps_parts=True)))
+        patches.add(training.steps.around_backward, functools.partial(_on_this_thread, training))
+        for name in updates.KINDS:
+            patches.around(sys.modules[f"torch.optim.{name}"], name)(updates.Updates(training.tally))
 
 
 LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install, lambda training: False)

@@ -1,4 +1,4 @@
-"""Has the card decode, crop, resize and flip JPEG files, as the script's own code in its workers asks.
+"""Has the card decode, crop, resize, flip and recolour JPEG files, as the script's own code in its workers asks.
 
 Evaluation keeps Pillow's pixels: a loader that does not shuffle is left alone, and another from its first use for that.
 """
@@ -7,7 +7,7 @@ import sys
 import weakref
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, default_collate, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
@@ -21,7 +21,7 @@ _NOTHING = "no batch is made of JPEG files, in a shuffling loader's workers, by 
 
 def _suits(loader: DataLoader[Any]) -> bool:
     batched: Any = loader.batch_sampler
-    if not isinstance(batched, BatchSampler) or loader.collate_fn is not default_collate:
+    if not isinstance(batched, BatchSampler):
         return False
     return not isinstance(batched.sampler, SequentialSampler) and getattr(batched.sampler, "shuffle", True)
 
@@ -32,6 +32,7 @@ def _install(training: Training, patches: Patches) -> None:
     # By batch sampler, which a lever's copy of a loader shares with it.
     renderers: weakref.WeakKeyDictionary[Any, rendering.Renderer] = weakref.WeakKeyDictionary()
     starting: list[rendering.Renderer] = []  # a worker finds its loader's here
+    takers: list[orders.Taker] = []  # and keeps its own here
     steps = 0
 
     @patches.around(_MultiProcessingDataLoaderIter, "__init__")
@@ -48,8 +49,9 @@ def _install(training: Training, patches: Patches) -> None:
     def fetch(original: Function, fetcher: Any, indices: Any) -> Any:
         if starting and get_worker_info():
             renderer = starting.pop()
-            orders.Taker(renderer.is_on, renderer.post, training.is_verifying)
-        return original(fetcher, indices)
+            takers.append(orders.Taker(renderer.is_on, renderer.post, training.is_verifying))
+        batch = original(fetcher, indices)
+        return takers[0].posted(batch) if takers else batch
 
     def after_step(_: bool) -> None:
         nonlocal steps
