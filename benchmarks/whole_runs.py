@@ -2,15 +2,18 @@
 
 Each script is tuned, and then run under `apply` and as it is, by stopwatch. Two more plain runs, from other seeds, show
 how far its final figure moves by chance. Those run first, side by side, since they are not timed.
+Each run has an empty compiler's cache, as the tuning had.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -50,6 +53,12 @@ options.out.mkdir(exist_ok=True)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would pass on ignoring it
 
 
+@contextlib.contextmanager
+def cold():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        yield os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+
+
 def train(name, seed, *launcher):
     """Its final figure, its seconds, and what `apply` said."""
     folder, command, epochs, shorter, seeding, figure = SCRIPTS[name]
@@ -62,7 +71,7 @@ def train(name, seed, *launcher):
     ]
     began, lines, seconds = time.monotonic(), [], None
     how = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    with subprocess.Popen(words, cwd=options.folder / folder, **how) as run:
+    with cold() as variables, subprocess.Popen(words, cwd=options.folder / folder, env=variables, **how) as run:
         for line in run.stdout:
             lines.append(line)
             if not shorter and not seconds and re.search(figure, line):
@@ -77,7 +86,7 @@ with ThreadPoolExecutor() as pool:
         name: [pool.submit(train, name, seed) for seed in range(2, 1 + options.seeds)] for name in options.scripts
     }
 for name in options.scripts:
-    folder, command, epochs, *_ = SCRIPTS[name]
+    folder, command, epochs, shorter, *_ = SCRIPTS[name]
     out, began = options.out.absolute() / name, time.monotonic()
     how = ["--out", out, "--budget", options.budget, "--mlflow", options.out.absolute() / "mlflow.db"]
     tune = [
@@ -85,12 +94,13 @@ for name in options.scripts:
         "tune",
         *how,
         f"--set=name={name}",
-        f"--{'steps' if 'gpt' in name else 'epochs'}={epochs}",
+        f"--{'steps' if 'max_iters' in shorter else 'epochs'}={epochs}",
         "--",
         "python",
         *command.split(),
     ]
-    subprocess.run(tune, cwd=options.folder / folder, check=True)
+    with cold() as variables:
+        subprocess.run(tune, cwd=options.folder / folder, env=variables, check=True)
     tune_s, recipe = time.monotonic() - began, json.loads((out / "recipe.json").read_text())
     applied, tuned_s, said = train(name, 1, *SCALESWEEP, "apply", out, "--")
     print(said, end="", flush=True)

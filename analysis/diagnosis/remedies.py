@@ -132,8 +132,7 @@ def _input(step: Step) -> Iterator[Change]:
         on_card = {"gpu_images": True, "pin_memory": True}  # the thread that pins is the one that works ahead
         yield Change(on_card, share)
         yield Change({"pixel_levels": _PIXEL_LEVELS} | on_card, _ALTERS, ("gpu_images", True, "skipped"))
-    if not row.get("gpu_images"):
-        yield Change({"cache_images": True}, share, refusal=_slow_to_fill(step))
+    yield Change({"cache_images": True}, share, refusal=_slow_to_fill(step))
 
 
 def _checkpoint(step: Step) -> Iterator[Change]:

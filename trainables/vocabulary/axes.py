@@ -115,7 +115,7 @@ AXES = {
             "gpu_images",
             bool,
             None,
-            "JPEG files are decoded, cropped, resized and flipped on the card, as the script's workers ask",
+            "JPEG files are decoded, cropped, resized, flipped and recoloured on the card, as the script's workers ask",
             conflict=_gpu_images_conflict,
         ),
         Axis(
