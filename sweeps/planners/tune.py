@@ -131,7 +131,7 @@ class Tune:
         most = trials.left_s() - pairs.least_s() * (MARGIN if len(self._ladder.stages) > 1 else 1)
         if candidate.change.settings.keys().isdisjoint(_SLOW_TO_BEGIN):
             most = min(most, max(_HUNG_SECONDS, _HUNG * usual) + pairs.trial_s(best))  # it may have to start again
-        return usual + _COMPILE_SECONDS * ("compile" in candidate.change.settings), most
+        return usual, most
 
     def _try(self, candidate: Candidate) -> Generator[Task, Row, bool]:
         """Returns whether there was time for it."""
@@ -142,7 +142,7 @@ class Tune:
         (usual, most), best = self._look_s(candidate), ladder.stages[-1]
         how = {"role": SEARCH, "stays": True, "continues": True}
         task = trials.timed(point, 0, "try", f"try {trials.name(point)}", probe=True, budget_s=most, **how)
-        if task.name not in trials.rows and most <= usual:
+        if task.name not in trials.rows and most <= usual + _COMPILE_SECONDS * ("compile" in candidate.change.settings):
             return False
         row = yield from trials.run(task)
         if row["status"] == "timeout" and most < self._sweep.measure.timeout_seconds:
