@@ -126,6 +126,22 @@ def _enhance(original: Function, enhancer: Any, factor: Any) -> Any:
     return original(enhancer, factor)
 
 
+def _convert_dtype(original: Function, image: Any, dtype: torch.dtype = torch.float32) -> Any:
+    way = stacks.way_of(image)
+    if not way or way.form.is_scaled or dtype is not torch.float32:
+        return original(image, dtype)
+    return stacks.sample(way._replace(form=way.form._replace(is_scaled=True)))
+
+
+def _normalize(original: Function, tensor: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
+    given = [each.tolist() if torch.is_tensor(each) and each.dim() == 1 else each for each in (mean, std)]
+    is_known = all(isinstance(each, tuple | list) and len(each) in (1, 3) for each in given) and 0 not in given[1]
+    if not (way := stacks.way_of(tensor)) or inplace or way.form.normal or not way.form.is_scaled or not is_known:
+        return original(tensor, mean, std, inplace)
+    normal = tuple(tuple(map(float, each)) * (3 // len(each)) for each in given)
+    return stacks.sample(way._replace(form=way.form._replace(normal=normal)))
+
+
 def _stack(original: Function, *args: Any, **kwargs: Any) -> Any:
     is_known = args and isinstance(args[0], list | tuple) and args[1:] in ((), (0,)) and kwargs in ({}, {"dim": 0})
     made = stacks.stacked(args[0]) if is_known else None
@@ -152,7 +168,8 @@ class Taker:
         around(ImageEnhance._Enhance, "enhance")(_enhance)
         around(functional, "to_tensor")(functools.partial(self._to_tensor, True))
         around(functional, "pil_to_tensor")(functools.partial(self._to_tensor, False))
-        around(functional, "normalize")(self._normalize)
+        around(functional, "convert_image_dtype")(_convert_dtype)
+        around(functional, "normalize")(_normalize)
         around(torch, "stack")(_stack)
         for name in ("zeros", "empty"):
             around(torch, name)(self._blank)
@@ -180,14 +197,6 @@ class Taker:
             return original(pic)
         (content, steps, (kind, plan)), self._form = pic.way, Form(pic.size, is_scaled)
         return stacks.sample(Way(content, steps, kind and (kind, plan), self._form))
-
-    def _normalize(self, original: Function, tensor: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
-        given = [each.tolist() if torch.is_tensor(each) and each.dim() == 1 else each for each in (mean, std)]
-        is_known = all(isinstance(each, tuple | list) and len(each) in (1, 3) for each in given) and 0 not in given[1]
-        if not (way := stacks.way_of(tensor)) or inplace or way.form.normal or not way.form.is_scaled or not is_known:
-            return original(tensor, mean, std, inplace)
-        normal = tuple(tuple(map(float, each)) * (3 // len(each)) for each in given)
-        return stacks.sample(way._replace(form=way.form._replace(normal=normal)))
 
     def _blank(self, original: Function, *size: Any, **options: Any) -> Any:
         """A collate function may make its batch first, and then fill it."""
