@@ -49,7 +49,7 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | N
     found |= ({} if recipe.settings else with_pauses(chosen.iloc[0])) | (focus.sentences() if focus else {})
     if recipe.untried and recipe.budget_needed_s:
         untried, minutes = "; ".join(map(label, recipe.untried)), math.ceil(recipe.budget_needed_s / 60)
-        found["Out of time"] = f"Not tried: {untried}. The same command with --budget {minutes}m goes on from here."
+        found["Out of time"] = f"Still to do: {untried}. The same command with --budget {minutes}m goes on from here."
     if recipe.settings and store.manifest.scripted:
         found["Next"] = f"scalesweep apply {shlex.quote(str(store.folder))} -- {store.manifest.workload}"
     if recipe.patch:

@@ -108,6 +108,10 @@ class Tune:
                     break
         except OutOfTime:
             untried = [*(each.added for each in ladder.stages[1:]), *(each.change.settings for each in ladder.open())]
+            if len(ladder.stages) > 1:
+                gain = digits.times(math.prod(each.gain for each in ladder.stages))
+                reason = f"It looked {gain} as fast in a brief trial, but there was no time to prove that."
+                recipe.rejected.append({"settings": self._trials.changes(ladder.stages[-1].point), "reason": reason})
         if untried:
             recipe.untried = list({label(each): dict(each) for each in untried}.values())
             dearest = max(row["trial_s"] or 0 for row in self._trials.rows.values())
@@ -122,13 +126,13 @@ class Tune:
             if not (yield from self._try(candidates[0])):
                 passed.add(candidates[0].point.id)
 
-    def _look_s(self, candidate: Candidate) -> tuple[float, float]:
-        """What its look will take at least, and what it may take if the proof is still to fit."""
+    def _look_s(self, candidate: Candidate, proofs: float) -> tuple[float, float]:
+        """What its look will take at least, and what it may take if so many times the proof are still to fit."""
         trials, best = self._trials, self._ladder.stages[-1]
         pairs = self._pairs(Stage(candidate.point, {**best.row, "switch_s": 0}))
         looks = [row["trial_s"] for row in trials.rows.values() if row.get("switch_s") is not None]
         usual = min(looks, default=stepping_s(best.row)) if trials.is_live(candidate.point) else pairs.trial_s(best)
-        most = trials.left_s() - pairs.least_s() * (MARGIN if len(self._ladder.stages) > 1 else 1)
+        most = trials.left_s() - proofs * pairs.least_s()
         if candidate.change.settings.keys().isdisjoint(_SLOW_TO_BEGIN):
             most = min(most, max(_HUNG_SECONDS, _HUNG * usual) + pairs.trial_s(best))  # it may have to start again
         return usual, most
@@ -139,7 +143,8 @@ class Tune:
         if candidate.change.refusal:
             ladder.reject(candidate, candidate.change.refusal, "skipped")
             return True
-        (usual, most), best = self._look_s(candidate), ladder.stages[-1]
+        has_gain = len(ladder.stages) > 1  # without one, time that is kept for a proof would only be left over
+        (usual, most), best = self._look_s(candidate, MARGIN * has_gain), ladder.stages[-1]
         how = {"role": SEARCH, "stays": True, "continues": True}
         task = trials.timed(point, 0, "try", f"try {trials.name(point)}", probe=True, budget_s=most, **how)
         if task.name not in trials.rows and most <= usual + _COMPILE_SECONDS * ("compile" in candidate.change.settings):
@@ -154,7 +159,7 @@ class Tune:
             return True
         if objection := self._never_pays(stage):
             ladder.reject(candidate, objection)
-        elif MARGIN * self._pairs(stage).least_s() > trials.left_s() and len(ladder.stages) > 1:
+        elif MARGIN * self._pairs(stage).least_s() > trials.left_s() and has_gain:
             return False  # it is so slow to start that its own pairs do not fit
         else:
             ladder.keep(stage)
@@ -162,7 +167,7 @@ class Tune:
 
     def _again(self, point: Point, candidate: Candidate, look: Row) -> Generator[Task, Row, Row | None]:
         """Either side of a close call, if there is time. Taking turns cancels the host's drift."""
-        trials, (usual, most) = self._trials, self._look_s(candidate)
+        trials, (usual, most) = self._trials, self._look_s(candidate, MARGIN if len(self._ladder.stages) > 1 else 1)
         tag, purpose = f"again-{candidate.point.id[:6]}-", f"again {trials.name(point)}"
         task = trials.timed(point, 0, tag, purpose, budget_s=most, role=SEARCH, stays=True, continues=True)
         is_due = task.name in trials.rows or most > usual + look["trial_s"]

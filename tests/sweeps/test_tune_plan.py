@@ -213,6 +213,16 @@ def test_the_proof_fits_in_the_budget_and_a_second_run_goes_on(tmp_path):
     assert Played(tmp_path, done=longer.rows).tasks == []
 
 
+@pytest.mark.parametrize("budget", [60, 70])
+def test_a_budget_that_holds_no_proof_is_still_spent_and_not_lost(tmp_path, budget):
+    short = Played(tmp_path, start_s=20, budget_seconds=budget)
+    assert 0.85 * budget < short.seconds <= budget and not short.recipe.settings
+    assert "3.5" in short.reasons["cache"] and "no time to prove" in short.reasons["cache"]
+    done = {name: row for name, row in short.rows.items() if row["status"] != "timeout"}
+    longer = Played(tmp_path, start_s=20, done=done, budget_seconds=short.recipe.budget_needed_s)
+    assert longer.recipe.settings["cache"] == "device" and "cache=device" not in tried(longer)
+
+
 @pytest.mark.parametrize("budget", [100, 120, 300])
 def test_a_script_that_is_slow_to_start_is_started_seldom(tmp_path, budget):
     played = Played(tmp_path, start_s=15, budget_seconds=budget, forbid="cudnn_benchmark")
