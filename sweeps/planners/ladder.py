@@ -22,7 +22,7 @@ _HARMS = 0.8  # on a CPU, where no wait for a card can come to hide its cost, su
 _PAUSES_DIFFER = 1.3
 _AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster
 # A lever that cuts one of these so far, and gains nothing, is hidden by another limit. The replay is the noisier.
-_HIDDEN = {"kernel_ms": 0.9, "replay_device_ms": 0.75}
+_HIDDEN = {"kernel_ms": 0.9, "replay_device_ms": 0.75, "busy_cores": 0.5}
 _DISQUALIFYING = {
     "nonfinite_loss": "The loss overflowed, or became NaN.",
     "skipped_steps": "The gradients overflowed, so the scaler skipped over a tenth of the steps.",
@@ -70,7 +70,7 @@ class Ladder:
         self.rejected: dict[str, Rejection] = {}  # by the lever's label
         self._sweep, self._device = sweep, device
         self._hidden: Stage | None = None  # its lever gains only once the next limit is lifted too
-        self._latest: dict[str, Any] = {}  # the rate of each stage that was measured again
+        self._again: dict[str, list[float]] = {}  # the rates of each stage that was measured again
         self._looked: set[str] = set()
 
     def open(self) -> list[Candidate]:
@@ -115,13 +115,17 @@ class Ladder:
 
     def _is_stale(self) -> bool:
         """Whether the last stage was timed only before its probes, whose profiler slows a card's later launches."""
-        return self._device == "cuda" and self.stages[-1].is_cold and self.stages[-1].point.id not in self._latest
+        return self._device == "cuda" and self.stages[-1].is_cold and self.stages[-1].point.id not in self._again
 
     def _gain(self, row: Row, again: Row | None = None) -> float:
+        """Over the last stage just before and after, or as it usually is if that is faster: one look may be slow."""
         first, kept = self.stages[0].row, self.stages[-1]
-        rate = again["samples_per_s"] if again and self._is_stale() else self._latest.get(kept.point.id)
-        before = {**kept.row, "samples_per_s": rate or kept.row["samples_per_s"]}
-        return whole_rate(row, first) / whole_rate(averaged(before, again), first)
+        is_first_stale = self._device == "cuda" and kept.is_cold
+        rates = [kept.row["samples_per_s"]] * (not is_first_stale) + self._again.get(kept.point.id, [])
+        later = [again["samples_per_s"]] if again and again["samples_per_s"] else []
+        around = statistics.geometric_mean(rates[-1:] + later or [kept.row["samples_per_s"]])
+        rate = max(around, statistics.median(rates + later)) if len(rates + later) > 2 else around
+        return whole_rate(row, first) / whole_rate({**kept.row, "samples_per_s": rate}, first)
 
     def is_close(self, row: Row) -> bool:
         least = 0 if self._is_stale() else _CLOSE[0]
@@ -143,7 +147,7 @@ class Ladder:
         added = {**candidate.on.added, **settings} if candidate.on is self._hidden else settings
         stage, self._hidden = Stage(candidate.point, row, added, gain := self._gain(row, again)), None
         if again and again["samples_per_s"]:
-            self._latest[self.stages[-1].point.id] = again["samples_per_s"]
+            self._again.setdefault(self.stages[-1].point.id, []).append(again["samples_per_s"])
         if gain >= WORTH:
             return stage
         cuts = [(row.get(name) or math.inf) < most * (before.get(name) or 0) for name, most in _HIDDEN.items()]

@@ -11,7 +11,8 @@ from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.schedule import Row, Task
 from scalesweep.trainables.vocabulary.axes import AXES, label, share_a_process
 
-_END_SECONDS = 7  # for MLflow and the report
+_END_SECONDS, _END_SHARE = 7, 0.05  # of the budget, to stop a trial, and for MLflow and the report
+_MOST_RESTARTS_SECONDS = 8  # a longer warm-up held something else, which is counted as start-up
 
 
 class OutOfTime(Exception):
@@ -25,7 +26,9 @@ class Trials:
         self._waiting: Point | None = None  # whose process is still there
 
     def left_s(self) -> float:
-        return self._seconds_left() - _END_SECONDS
+        return self._seconds_left() - min(
+            3 * _END_SECONDS, max(_END_SECONDS, _END_SHARE * (self.sweep.budget_seconds or 0))
+        )
 
     def run(self, task: Task, needed_s: float = 0) -> Generator[Task, Row, Row]:
         """A stored row is returned at once. Raises OutOfTime, unless the trial ends by its own `budget_s`."""
@@ -64,7 +67,10 @@ class Trials:
 def stepping_s(row: Row) -> float:
     """What a trial like this one spends on its warm-up and window."""
     pauses_s = sum(row.get(name) or 0 for name in ("validation_s", "checkpoint_s"))
-    return float((row["warmup_steps"] + row["window_steps"]) * row["step_ms"] / 1000 + pauses_s)
+    warming_s = row["warmup_steps"] * row["step_ms"] / 1000
+    if row["workers"]:  # they are started again, and may take a while to stop
+        warming_s = max(warming_s, min(_MOST_RESTARTS_SECONDS, (row.get("warmup_s") or 0) - (row.get("switch_s") or 0)))
+    return float(warming_s + row["window_steps"] * row["step_ms"] / 1000 + pauses_s)
 
 
 def added_s(row: Row, before: Row) -> float:

@@ -251,6 +251,17 @@ def test_so_is_one_that_was_a_lucky_window(tmp_path):
     assert not any(task.tag.startswith("pair") for task in played.tasks)
 
 
+def test_so_is_one_that_rests_on_one_slow_look_at_the_other_side(tmp_path):
+    looks = []
+
+    def changes(task):
+        looks.append(task.tag.startswith("again") and task.purpose == "again as it is")
+        return {"samples_per_s": 2600} if looks[-1] and sum(looks) == 3 else {}
+
+    played = Played(tmp_path, lambda _: (0, 5, 5), changes)
+    assert sum(looks) >= 3 and not any(task.tag.startswith("pair") for task in played.tasks)
+
+
 def test_a_cold_first_trial_does_not_end_the_tuning(tmp_path):
     played = Played(tmp_path, changes=lambda task: {"trial_s": 25} if task.tag == "first" else {}, budget_seconds=120)
     assert played.seconds <= 120 and played.recipe.settings["cache"] == "device"

@@ -51,6 +51,16 @@ def test_levers_go_in_and_come_out_and_each_trial_has_its_own_rate_and_settings(
     assert pid(last) != pid(first) and until(lambda: not alive(pid(first)))
 
 
+def test_no_epoch_is_longer_than_its_loader(script):
+    code = PLAIN.replace("400", "640").replace("time.sleep(0.01)", "pass")
+    code = code.replace(
+        "for batch in batches:", "for at, batch in enumerate(batches):\n        assert at < len(batches)"
+    )
+    outcomes = [script(code, job=GOES_ON, probe=True) for _ in range(7)]
+    assert {pid(each) for each in outcomes} == {pid(outcomes[0])}
+    assert all(each.figures["replay_host_ms"] and "probes_failed" not in each.flags for each in outcomes)
+
+
 def test_a_lever_that_steps_aside_leaves_the_process_for_the_next(script):
     code = CODE.format(noise="torch.rand(4)", epochs=999)
     first, refused = script(code, job=STAYS), script(code, job=GOES_ON, cache="host")

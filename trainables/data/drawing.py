@@ -3,14 +3,12 @@
 Along either side of an image, its crops, resizes and flips together are one matrix.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.nn.functional import pad
 
 FILTERS = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 ENHANCERS = "Brightness", "Contrast", "Color"
@@ -95,31 +93,35 @@ def _sent(array: Any, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
 
 
-def _weights(spans: Any, rows: int, device: torch.device) -> torch.Tensor:
-    """Pillow's, of each pixel of the source from `low` on, in each new pixel."""
+def _band(spans: Any, rows: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each new pixel: those around it in the source, from `low` on; which of them count; and Pillow's weights."""
     start, stride, _, low, high, resample = _sent(spans, device)[..., None, None].unbind(1)
     centres = start - low + (torch.arange(rows, device=device)[:, None] + 0.5) * stride
-    places = torch.arange(_room((spans[:, 4] - spans[:, 3]).max()), device=device) + 0.5
-    apart = (places.where(places < high - low, torch.inf) - centres).abs_().div_(stride.abs().clamp(min=1))
-    weights = (1 - apart).clamp_(min=0)
-    if (spans[:, 5] == Image.Resampling.BICUBIC).any():
-        far = (2 - apart).clamp_(min=0)  # Keys's cubic, from the two ramps
-        cubic = far.square().mul_(far - 1).mul_(0.5) - weights.square().mul_(2 * weights - 1)
-        weights = cubic.where(resample == int(Image.Resampling.BICUBIC), weights)
-    return weights.div_(weights.sum(2, keepdim=True).clamp_(min=1e-3))
+    reach = int(2 * max(1, abs(spans[:, 1]).max())) + 3
+    places = centres.floor() + torch.arange(-reach, reach + 1, device=device)
+    apart = (places + 0.5 - centres).abs() / stride.abs().clamp(min=1)
+    near, far = (1 - apart).clamp(min=0), (2 - apart).clamp(min=0)
+    cubic = far.square() * (far - 1) / 2 - near.square() * (2 * near - 1)  # Keys's, from the two ramps
+    inside = (places >= 0) & (places < high - low)
+    return places, inside, cubic.where(resample == int(Image.Resampling.BICUBIC), near) * inside
 
 
-def _matrices(sides: Any, is_halved: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def _matrix(places: torch.Tensor, weights: torch.Tensor, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    weights = (weights / weights.sum(2, keepdim=True).clamp(min=0.1)).to(dtype)
+    return weights.new_zeros(*places.shape[:2], columns).scatter_add_(2, places.clamp(0, columns - 1).long(), weights)
+
+
+def _matrices(sides: Any, is_halved: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
     """The second also blurs the source by 1, 2, 1, where it `is_halved`."""
     lengths, device = sides[:, :, 2].max(0), is_halved.device
-    rows = [*map(_room, lengths[:-1]), int(lengths[-1])]
-    each = (_weights(sides[:, at], count, device) for at, count in enumerate(rows))
-    sharp = functools.reduce(lambda before, after: after @ before, each)
-    widths = _sent(sides[:, :1, 4:5] - sides[:, :1, 3:4], device)
-    padded = pad(sharp, (1, 1))
-    blurred = (padded[..., 2:] + padded[..., :-2]).mul_(is_halved).add_(sharp, alpha=2)
-    blurred.mul_(torch.arange(sharp.shape[2], device=device) < widths)
-    return sharp.to(dtype), blurred.div_(blurred.sum(2, keepdim=True)).to(dtype)
+    sizes = [*map(_room, ((sides[:, 0, 4] - sides[:, 0, 3]).max(), *lengths[:-1])), int(lengths[-1])]
+    places, inside, sharp = _band(sides[:, 0], sizes[1], device)
+    blurred = ((sharp.roll(1, 2) + sharp.roll(-1, 2)) * is_halved + 2 * sharp) * inside
+    made = [_matrix(places, each, sizes[0], dtype) for each in (sharp, blurred)]
+    for at in range(1, len(lengths)):
+        places, _, weights = _band(sides[:, at], sizes[at + 1], device)
+        made = [_matrix(places, weights, sizes[at], dtype) @ each for each in made]
+    return made
 
 
 def _luma(pixels: torch.Tensor) -> torch.Tensor:
@@ -141,18 +143,18 @@ def _moved(flat: torch.Tensor, begins: Any, plans: Plans, halved: Any) -> torch.
     starts = begin + (torch.arange(3, device=device)[:, None] * height + rows) * width + left
     source = flat.unfold(0, across[0].shape[2], 1)[starts.flatten(1)].to(dtype)  # what lies beyond has no weight
     sharp, blurred = (
-        (second[:, None] @ (source @ first.mT).clamp_(0, 255).unflatten(1, (3, -1))).float()
+        (second[:, None] @ (source @ first.mT).clamp_(0, 255).unflatten(1, (3, -1)))
         for first, second in zip(across, down, strict=True)
     )
-    return _luma(sharp.sub_(blurred)).add(blurred).round_().clamp_(0, 255)
+    return blurred.add_(_luma(sharp.sub_(blurred))).round_().clamp_(0, 255)
 
 
 def _enhanced(pixels: torch.Tensor, colours: Any) -> torch.Tensor:
     """Each enhancer blends with its own: black, the mean grey, or the image in grey. Pillow rounds that down."""
     for number, factor in _sent(colours.transpose(1, 2, 0), pixels.device)[..., None, None, None]:
-        grey = _luma(pixels).round_()
+        grey = _luma(pixels := pixels.float()).round_()
         other = grey.where(number == 2, grey.mean((2, 3), keepdim=True).round_() * (number == 1))
-        pixels.sub_(other).mul_(factor).add_(other).floor_().clamp_(0, 255)
+        pixels = other.lerp(pixels, factor).floor_().clamp_(0, 255)
     return pixels
 
 

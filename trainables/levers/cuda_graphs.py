@@ -8,6 +8,7 @@ import functools
 import itertools
 import sys
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,7 @@ _AXIS = "cuda_graphs"
 _MOST = 8  # captures in one state: one for each shape of input, and for each call that awaits its backward pass
 _CALLS_PER_CAPTURE = 500  # after the first few, since a capture costs as much as some tens of steps
 _MOST_KINDS = 64
+_RARE, _OFTEN = 0.08, 64  # of the calls. A rarer kind, such as an epoch's last, is captured only after so many
 
 
 @dataclass
@@ -36,6 +38,7 @@ class _Kind:
 
     captures: list[Capture] = field(default_factory=list)
     inside: set[str] = field(default_factory=set)  # the levers whose work is in its graphs
+    calls: int = 1
     is_refused: bool = False
 
 
@@ -109,6 +112,10 @@ def _notes(model: Model) -> _Notes:
     return notes
 
 
+def _is_worth_it(kind: _Kind, kinds: Iterable[_Kind]) -> bool:
+    return kind.calls >= min(_OFTEN, _RARE * sum(each.calls for each in kinds))
+
+
 def _find(model: Model, notes: _Notes, inner: Call, args: Any, kwargs: Any) -> Capture | None:
     state = model.state
     notes.calls += 1
@@ -125,7 +132,8 @@ def _find(model: Model, notes: _Notes, inner: Call, args: Any, kwargs: Any) -> C
             raise StepAside("the shapes of the model's input hardly repeat")
         kinds[key], model.tally.is_warming = _Kind(), True
         return None
-    if kind.is_refused:
+    kind.calls += 1
+    if kind.is_refused or not (kind.captures or _is_worth_it(kind, kinds.values())):
         return None
     try:
         capture: Capture | None

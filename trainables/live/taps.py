@@ -58,7 +58,7 @@ class Tap:
         self._drawn: Any = None
         self._is_map = not isinstance(loader.dataset, IterableDataset)
         self._left: int | None = None  # batches until the epoch's end, once the source has been restarted
-        self.given = 0
+        self.given = 0  # to the training
         hash(identity := weakref.ref(loader))  # a reference can be hashed later only if it was while alive
         self.record = Iteration(identity, self._settings(), length_of(self.loader), weakref.ref(self), origins.here())
         if is_first := self._iterations.first_fetch is None:
@@ -112,7 +112,8 @@ class Tap:
         began = monotonic()
         try:
             if taps.replay and self._is_replayed():
-                batch, size = taps.replay(self)
+                given = self.given
+                (batch, size), self.given = taps.replay(self), given + 1
             else:
                 if self._iterator is None:
                     self._iterations.first = True
@@ -140,7 +141,11 @@ class Tap:
         """Goes on with the levers that are in now. The training still gets an epoch of its usual length."""
         self.close()
         self.open()
-        self._left = self.record.length if self.given <= (self.record.length or 0) else None
+        self._keep_length()
+
+    def _keep_length(self) -> None:
+        """A stream's may be wrong."""
+        self._left = self.record.length if self._is_map or self.given <= (self.record.length or 0) else None
         self._iterations.first = True
 
     def close(self) -> None:
@@ -151,7 +156,7 @@ class Tap:
     def fetch(self) -> tuple[Any, int]:
         """A batch from the real source, and its samples."""
         try:
-            if self.given == self._left:
+            if self._left is not None and self.given >= self._left:
                 self._taps.on_short_epoch()
                 self._iterator = iter(())
             batch = next(self._iterator)
@@ -189,7 +194,7 @@ class Tap:
         self._iterator = None
         stopped = monotonic()
         self.open()
-        self._left, self._iterations.first = self.record.length, True
+        self._keep_length()
         if self.record.settings.get("persistent_workers"):
             return float(getattr(self._iterator, "checking_s", 0)) - (idle - began)
         start_s = monotonic() - stopped

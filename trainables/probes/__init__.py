@@ -10,7 +10,7 @@ from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes import buckets, costs, epochs, experiments, isolation, kernels, lines
 from scalesweep.trainables.probes.collector import Collector
-from scalesweep.trainables.probes.replay import Replay, Stopwatch
+from scalesweep.trainables.probes.replay import Replay, Stopwatch, past_the_end
 from scalesweep.trainables.vocabulary.job import LOOK, Report
 
 
@@ -42,6 +42,7 @@ def _findings(
         report.flags += run.flags
         yield {}
     if not run.ledger.by_inputs:
+        yield from past_the_end(run, stopwatch.step_s)
         patches.set(run.taps, "replay", replay := Replay())
         yield None  # in which it takes its batches
         yield {"replay_host_ms": (yield from stopwatch.time_ms(replay.count()))}

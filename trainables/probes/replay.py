@@ -16,6 +16,7 @@ from scalesweep.trainables.training import batches
 
 SECONDS = 0.25
 _BYTES = 2**28
+_STEPS = 24  # that the replays take beside their timed ones
 
 Held = list[tuple[Any, int]]  # batches, and their samples
 
@@ -59,6 +60,23 @@ class Replay:
         there = all(tensor.device == device for tensor in batches.tensors(list(self.held.values())))
         self.change(lambda batch: batches.to_device(batch, device))
         return not (there and self.is_resident)
+
+
+def past_the_end(run: Run, step_s: float) -> Generator[None, None, None]:
+    """Of a long epoch, if that is near. A replay has no end, and a script may fail on one batch too many."""
+    current, needed = run.iterations.current, _STEPS + min(400, int(4 * SECONDS / step_s))
+    needed *= max(1, run.ledger.last_batches)
+    if (
+        current
+        and not current.is_over()
+        and (length := current.length or 0) > 2 * needed
+        and run.job.settings["gpus"] == 1
+    ):
+        left = length - current.tap().given
+        for _ in range(left + 1 if left < needed else 0):
+            yield
+            if run.iterations.current is not current:
+                break
 
 
 def _placed(leaf: Any) -> Any:
