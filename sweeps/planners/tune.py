@@ -48,6 +48,7 @@ class Tune:
         self._sweep, self._device, self._folder = sweep, device, folder
         self._trials, self._length = Trials(sweep, done, seconds_left), runs.Length(sweep.epochs, sweep.steps)
         self._left = 0
+        self._unproven: dict[str, Stage] = {}  # they looked faster, by their settings' label
         self._plan = self._tune()
         self._task = next(self._plan, None)
 
@@ -107,11 +108,13 @@ class Tune:
                 if len(ladder.stages) == 1 or (yield from self._prove(recipe)):
                     break
         except OutOfTime:
-            untried = [*(each.added for each in ladder.stages[1:]), *(each.change.settings for each in ladder.open())]
-            if len(ladder.stages) > 1:
-                gain = digits.times(math.prod(each.gain for each in ladder.stages))
-                reason = f"It looked {gain} as fast in a brief trial, but there was no time to prove that."
-                recipe.rejected.append({"settings": self._trials.changes(ladder.stages[-1].point), "reason": reason})
+            untried = [each.change.settings for each in ladder.open()]
+            self._unproven |= {label(each.added): each for each in ladder.stages[1:]}
+        for stage in self._unproven.values():
+            if not stage.added.items() <= recipe.settings.items():
+                reason = f"It looked {digits.times(stage.gain)} as fast, but there was no time to prove that."
+                recipe.rejected.append({"settings": dict(stage.added), "reason": reason})
+                untried.append(stage.added)
         if untried:
             recipe.untried = list({label(each): dict(each) for each in untried}.values())
             dearest = max(row["trial_s"] or 0 for row in self._trials.rows.values())
@@ -159,8 +162,9 @@ class Tune:
             return True
         if objection := self._never_pays(stage):
             ladder.reject(candidate, objection)
-        elif MARGIN * self._pairs(stage).least_s() > trials.left_s() and has_gain:
-            return False  # it is so slow to start that its own pairs do not fit
+        elif (1 + MARGIN) / 2 * self._pairs(stage).least_s() > trials.left_s() and has_gain:
+            self._unproven[label(stage.added)] = stage  # its own pairs do not fit
+            return False
         else:
             ladder.keep(stage)
         return True

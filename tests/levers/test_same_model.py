@@ -460,6 +460,20 @@ def test_a_gradient_in_another_layout_is_not_fused():
     assert same(code, {"fused_optimizer": True}, "cpu").share("fused_optimizer") == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.parametrize(("period", "is_captured"), [(4, True), (20, False)])
+def test_a_rare_shape_is_not_worth_a_capture(period, is_captured):
+    code = f"""
+        model, result = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(1, 201):
+            optimizer.zero_grad()
+            (loss := model(torch.rand(8 if step % {period} else 3, 4)).square().mean()).backward()
+            optimizer.step()
+            result.append(loss.item())
+        """
+    assert (same(code, {"cuda_graphs": True}, "cpu").share("cuda_graphs") > 0.95) == is_captured
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_fold_gets_the_levers_and_its_model_is_freed(device):
     code = """

@@ -61,6 +61,23 @@ def test_a_loader_that_only_just_keeps_up_does_not_end_the_tuning(tmp_path):
     assert played.recipe.gain == pytest.approx(30 / 6) and sum("cache" in each for each in tried(played)) == 1
 
 
+def test_so_is_one_that_only_frees_the_cores(tmp_path):
+    """Workers on every core just keep up. The card's own decoding costs as much, but lets faster kernels show."""
+
+    def costs(settings):
+        kernels = 25 if settings["precision"] == "bf16" else 50
+        return 20 if settings["gpu_images"] else 70 - kernels, 0, kernels
+
+    def changes(task):
+        random = {"status": "skipped", "samples_per_s": None, "error": "Its samples are random."}
+        own = {"workers": 15, "cores": 16, "busy_cores": 16}
+        own |= {"busy_cores": 4, "wait_ms": 2} if task.point.settings["gpu_images"] else {}
+        return own | (random if task.point.settings["cache"] else {})
+
+    recipe = Played(tmp_path, costs, changes).recipe
+    assert recipe.settings["gpu_images"] and recipe.gain == pytest.approx(70 / 45)
+
+
 def test_a_hidden_lever_that_moves_the_loss_does_not_take_a_sound_one_with_it(tmp_path):
     played = Played(tmp_path, overlapping(14), lambda task: {"offset": task.point.settings["precision"] == "bf16"})
     assert played.recipe.settings == {"cuda_graphs": True}
@@ -211,6 +228,15 @@ def test_the_proof_fits_in_the_budget_and_a_second_run_goes_on(tmp_path):
     longer = Played(tmp_path, done=short.rows, budget_seconds=short.recipe.budget_needed_s)
     assert len(longer.recipe.settings) == 3 and not {task.name for task in longer.tasks} & set(short.rows)
     assert Played(tmp_path, done=longer.rows).tasks == []
+
+
+def test_a_lever_whose_own_proof_does_not_fit_is_named(tmp_path):
+    def changes(task):
+        return {"switch_s": 30, "trial_s": 32} if task.purpose == "try cache=device cuda_graphs=true" else {}
+
+    played = Played(tmp_path, changes=changes, budget_seconds=80)
+    assert played.recipe.settings["cache"] == "device" and {"cuda_graphs": True} in played.recipe.untried
+    assert "no time to prove" in played.reasons["cuda_graphs"]
 
 
 @pytest.mark.parametrize("budget", [60, 70])

@@ -5,6 +5,7 @@ here is worked out on the spot, by Pillow, and so is its batch.
 """
 
 import functools
+import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,6 @@ from torchvision.transforms import functional
 from scalesweep.trainables.data import deferred, drawing, stacks, undecoded
 from scalesweep.trainables.data.deferred import Deferred
 from scalesweep.trainables.data.drawing import Plan, Plans
-from scalesweep.trainables.data.images import Step
 from scalesweep.trainables.data.stacks import Form, Way
 from scalesweep.trainables.data.undecoded import Pending
 from scalesweep.trainables.hooks.patcher import Function, Patches
@@ -38,13 +38,14 @@ class Kind(NamedTuple):
 
 
 class Order(NamedTuple):
-    """For one batch."""
+    """For one batch. It holds few objects: those of all that wait would bring on full garbage collections."""
 
     form: Form
     files: torch.Tensor  # end to end, which takes them through shared memory
     lengths: list[int]
-    steps: list[tuple[Step, ...]]
-    kinds: dict[int, Kind]  # by place, of the files that the card is trusted with
+    steps: bytes  # each file's, pickled
+    trusted: list[int]  # the places of the files that the card decodes
+    halved: list[bool]
     plans: Plans  # for those
     places: list[int]  # of the others, and of a few to check the card by
     own: torch.Tensor  # Pillow's pixels for them
@@ -52,7 +53,7 @@ class Order(NamedTuple):
     def by_pillow(self) -> torch.Tensor:
         files = (each.numpy().tobytes() for each in self.files.split(self.lengths))
         with ThreadPoolExecutor() as pool:
-            return torch.stack(list(pool.map(stacks.pixels_of, files, self.steps)))
+            return torch.stack(list(pool.map(stacks.pixels_of, files, pickle.loads(self.steps))))
 
 
 def _convert(plan: Plan, image: Any, mode: Any = None) -> Any:
@@ -218,7 +219,8 @@ class Taker:
         plans, places = Plans.of([ways[at].on_card[1] for at in kinds]), self._for_pillow(len(ways), kinds)
         own = torch.stack([stacks.pixels_of(contents[at], steps[at]) for at in places])
         files = torch.frombuffer(bytearray().join(contents), dtype=torch.uint8)
-        return self._wrap(Order(forms[0], files, list(map(len, contents)), steps, kinds, plans, places, own))
+        lengths, halved = list(map(len, contents)), [each.is_halved for each in kinds.values()]
+        return self._wrap(Order(forms[0], files, lengths, pickle.dumps(steps), list(kinds), halved, plans, places, own))
 
     def _for_pillow(self, count: int, kinds: dict[int, Kind]) -> list[int]:
         """With the first few of each kind, and one of each batch."""

@@ -76,14 +76,14 @@ class Renderer:
 
     def _pixels(self, order: Order, device: torch.device) -> torch.Tensor:
         """It leaves its stream idle: torchvision's decoder would write over memory that queued work still reads."""
-        files, kinds = order.files.split(order.lengths), order.kinds
-        decoded = torchvision.io.decode_jpeg([files[at] for at in kinds], "RGB", device)
-        halved = [kind.is_halved and device.type == "cuda" for kind in kinds.values()]
+        files, trusted = order.files.split(order.lengths), order.trusted
+        decoded = torchvision.io.decode_jpeg([files[at] for at in trusted], "RGB", device)
+        halved = [each and device.type == "cuda" for each in order.halved]
         pixels = torch.empty((len(files), *order.form.shape()), dtype=torch.uint8, device=device)
         pixels[order.places] = own = order.own.to(device)
-        pixels[list(kinds)] = drawing.drawn(decoded, order.plans, halved)
+        pixels[trusted] = drawing.drawn(decoded, order.plans, halved)
         errors = (pixels[order.places].float() - own).abs().mean((1, 2, 3)).tolist()
-        self._judge([error for at, error in zip(order.places, errors, strict=True) if at in kinds])
+        self._judge([error for at, error in zip(order.places, errors, strict=True) if at in trusted])
         return pixels
 
     def _handed(self, order: Order, pixels: torch.Tensor) -> torch.Tensor:
