@@ -11,7 +11,8 @@ from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.schedule import Row, Task
 from scalesweep.trainables.vocabulary.axes import AXES, label, share_a_process
 
-_END_SECONDS, _END_SHARE = 7, 0.05  # of the budget, to stop a trial, and for MLflow and the report
+_END_SECONDS = 7  # for MLflow and the report
+_STOP_SECONDS, _STOP_SHARE = 5, 0.02  # to stop a trial with many workers; of the budget, if that is less
 _MOST_RESTARTS_SECONDS = 8  # a longer warm-up held something else, which is counted as start-up
 
 
@@ -26,9 +27,7 @@ class Trials:
         self._waiting: Point | None = None  # whose process is still there
 
     def left_s(self) -> float:
-        return self._seconds_left() - min(
-            3 * _END_SECONDS, max(_END_SECONDS, _END_SHARE * (self.sweep.budget_seconds or 0))
-        )
+        return self._seconds_left() - _END_SECONDS - min(_STOP_SECONDS, _STOP_SHARE * (self.sweep.budget_seconds or 0))
 
     def run(self, task: Task, needed_s: float = 0) -> Generator[Task, Row, Row]:
         """A stored row is returned at once. Raises OutOfTime, unless the trial ends by its own `budget_s`."""
