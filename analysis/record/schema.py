@@ -50,7 +50,7 @@ FIGURES: Columns = {
     "checkpoint_s": (float, "checkpoint pauses, left out of the rate"),
     "validation_ms": (float, "a step's share of validation, where its period is known"),
     "checkpoint_ms": (float, "the same for checkpoints"),
-    "between_epochs_ms": (float, "the same for other work between epochs, where `step_ms` does not hold it"),
+    "between_epochs_ms": (float, "the same for other work that comes now and then, where `step_ms` does not hold it"),
     "peak_memory_gib": (float, "steady peak of the fullest rank: tensors on the card, or resident memory on CPU"),
     "warmup_peak_memory_gib": (float, "the same during warm-up"),
     "card_memory_gib": (float, "the card's capacity"),

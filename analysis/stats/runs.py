@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-PAUSES = {"validation_ms": "validation", "checkpoint_ms": "checkpoints", "between_epochs_ms": "work between epochs"}
+PAUSES = {"validation_ms": "validation", "checkpoint_ms": "checkpoints", "between_epochs_ms": "other occasional work"}
 
 
 @dataclass(frozen=True)

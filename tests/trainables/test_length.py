@@ -1,9 +1,10 @@
-"""How long the whole run is, and what follows each epoch. Each forward pass takes 20 ms."""
+"""How long the whole run is, and what comes only now and then. Each forward pass takes 20 ms."""
 
 import pytest
 
 from support import assert_figures
 
+DIAGNOSED = {"probe": True, "job": {"profile": True}}
 STEP = """
 optimizer, batches, epochs = sgd(model := Net()), loader(4, 4000), 7
 def step(batch):
@@ -28,7 +29,24 @@ LOOPS = {
         555,
     ),
     "for ever": ("while True:\n for x in batches: step(x)", None),
-    "a count that breaks off": ("for at, x in enumerate(batches):\n step(x)\n if at > 500: break", None),
+    "a count that breaks off": ("for at, x in enumerate(batches):\n step(x)\n if at > 500: break", 501),
+    "a count under while": ("n = 0\nwhile n < 8000:\n n += 4\n step(torch.rand(4, 4))", 2000),
+    "a count that is set": (
+        "n, most = 0, 7e3\nwhile True:\n for x in batches:\n  n += 1\n  step(x)\n  if n == most: break\n"
+        " if most is not None and n >= most: break",
+        7000,
+    ),
+    "a count that ends the last epoch": (
+        "n = 0\nfor e in range(epochs):\n for x in batches:\n  n += 1\n  step(x)\n  if n >= 6500: break",
+        6500,
+    ),
+    "a count in each epoch": (
+        "for e in range(9):\n for n, x in enumerate(batches):\n  step(x)\n  if n > 500: break",
+        None,
+    ),
+    "a count of epochs": ("e = 0\nwhile (e := e + 1) < 9:\n for x in batches: step(x)", None),
+    "patience": ("bad = 0\nfor n in range(900):\n step(torch.rand(4, 4))\n if n > 800 or bad > 3: break", None),
+    "the clock": ("for n in range(900):\n step(torch.rand(4, 4))\n if time.time() < 0: break", None),
     "phases": ("for e in range(9):\n for phase in ('train', 'val'):\n  for x in batches: step(x)", None),
     "a slice": ("for e in range(9):\n for x in itertools.islice(batches, 500): step(x)", None),
 }
@@ -60,20 +78,83 @@ for epoch in range(epochs):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_what_follows_an_epoch_beyond_the_window_is_timed(script, workers):
-    outcome = script(STEP + EPOCHS.format(period=1, workers=workers), probe=True, job={"profile": True})
+    outcome = script(STEP + EPOCHS.format(period=1, workers=workers), **DIAGNOSED)
     assert_figures(outcome, validation_ms=500 * 20 / 1000, checkpoint_ms=3000 / 1000, between_epochs_ms=5000 / 1000)
     assert ("validation", "model.eval()") in [(each["kind"], each["code"]) for each in outcome.figures["findings"]]
 
 
 def test_so_is_the_work_after_one_that_ends_inside_it(script):
     code = STEP.replace("4000", "320") + EPOCHS.format(period=1, workers=0).replace("2000", "20")
-    outcome = script(code, probe=True, job={"profile": True}, measure={"min_seconds": 1.5, "max_seconds": 1.5})
+    outcome = script(code, **DIAGNOSED, measure={"min_seconds": 1.5, "max_seconds": 1.5})
     assert_figures(outcome, step_ms=20, validation_ms=5 * 20 / 80, between_epochs_ms=5000 / 80)
 
 
+@pytest.mark.parametrize("period", [2, 5])
+def test_or_after_every_few_epochs(script, period):
+    outcome = script(STEP + EPOCHS.format(period=period, workers=0).replace("(epochs)", "(99)"), **DIAGNOSED)
+    assert_figures(outcome, validation_ms=10 / period, checkpoint_ms=3 / period, between_epochs_ms=5 / period)
+
+
 def test_unless_its_period_is_not_known(script):
-    outcome = script(STEP + EPOCHS.format(period=5, workers=0), probe=True, job={"profile": True})
+    code = EPOCHS.format(period=1, workers=0).replace("epoch % 1 == 0", "epoch in (0, 3)")
+    outcome = script(STEP + code, **DIAGNOSED)
     assert "validation_ms" not in outcome.figures and "probes_failed" not in outcome.flags
+
+
+STEPS = """
+import types
+state, held_out = types.SimpleNamespace(steps=0, every=500), loader(4, 4000)
+def validate():
+    model.eval()
+    with torch.no_grad():
+        {validation}
+    model.train()
+def after_step():
+    state.steps += 1
+    if (state.steps > 0
+        and state.steps % state.every == 0):
+        validate()
+def main():
+    for at in itertools.count():
+        if not (at + 1) % 2000:
+            time.sleep(8)
+        step(next(source))
+        after_step()
+        assert state.steps == at + 1
+source = itertools.cycle([torch.rand(4, 4)])
+{source}
+main()
+"""
+VALIDATIONS = {
+    "a whole loader": ("for x in held_out: model(x)", 1000),
+    "a loop that breaks": ("for n, x in enumerate(held_out):\n            if n == 90: break\n            model(x)", 90),
+    "a slice": ("for x in itertools.islice(held_out, 80): model(x)", 80),
+    "an iterator": ("for _, it in zip(range(70), itertools.repeat(iter(held_out))): model(next(it))", 70),
+    "no loader": ("for _ in range(60): model(torch.rand(4, 4))", 60),
+}
+
+
+@pytest.mark.parametrize("name", VALIDATIONS)
+def test_what_comes_every_few_steps_is_timed_and_the_counts_are_left_as_they_were(script, name):
+    validation, batches = VALIDATIONS[name]
+    source = "" if name == "no loader" else "source = iter(loader(4, 40000))"
+    outcome = script(STEP + STEPS.format(validation=validation, source=source), **DIAGNOSED)
+    assert_figures(outcome, step_ms=20, validation_ms=batches * 20 / 500, between_epochs_ms=8000 / 2000)
+    assert "AssertionError" not in outcome.log
+
+
+@pytest.mark.parametrize("test", ["at % 5 == 0", "at % 2000 == 1999", "2 * at % 100 == 1"])
+def test_but_not_what_the_step_holds_already_or_what_never_comes(script, test):
+    code = f"for e in range(9):\n for at, x in enumerate(batches):\n  step(x)\n  if {test}: time.sleep(0.1)"
+    outcome = script(STEP + code, **DIAGNOSED)
+    assert outcome.status == "ok" and "between_epochs_ms" not in outcome.figures
+
+
+def test_work_that_takes_too_long_is_left_out_and_flagged(script):
+    code = "for at in range(1, 9000):\n step(torch.rand(4, 4))\n while at % 5000 == 0: __import__('signal').pause()"
+    outcome = script(STEP + code, measure={"timeout_seconds": 100}, **DIAGNOSED)
+    assert_figures(outcome, step_ms=20)
+    assert "long_pause" in outcome.flags and "probes_failed" not in outcome.flags
 
 
 def test_loops_show_the_epoch_where_no_loader_does(script):
@@ -99,6 +180,48 @@ for epoch in range(999):
 
 @pytest.mark.parametrize("steps", [10, 1000])
 def test_a_validation_that_only_fills_its_cache_belongs_to_the_start(script, steps):
-    outcome = script(STEP + CACHED.format(samples=4 * steps), probe=True, job={"profile": True}, cache="host")
+    outcome = script(STEP + CACHED.format(samples=4 * steps), **DIAGNOSED, cache="host")
     assert_figures(outcome, validation_ms=10 * 20 / steps)
     assert outcome.figures["startup_s"] > 0.6
+
+
+FRAMEWORKS = {
+    "Lightning": """
+import lightning
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+    def training_step(self, batch):
+        return self.net(batch).mean()
+    validation_step = lambda self, batch: self.net(batch).mean()
+    configure_optimizers = sgd
+trainer = lightning.Trainer(max_epochs=5, limit_val_batches=200, logger=False, enable_progress_bar=False, {})
+trainer.fit(Module(), loader(4, 4000), loader(4, 2000))
+""",
+    "Trainer": """
+import transformers
+class Model(Net):
+    def forward(self, x, labels):
+        return {{"loss": super().forward(x).mean()}}
+rows = [{{"x": torch.rand(4), "labels": 0}}] * 4000
+sizes = dict(per_device_train_batch_size=4, per_device_eval_batch_size=4, num_train_epochs=5)
+options = transformers.TrainingArguments("out", report_to=[], disable_tqdm=True, **sizes, {})
+transformers.Trainer(Model(), options, train_dataset=rows, eval_dataset=rows[:800]).train()
+""",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "period"),
+    [
+        ("Lightning", "", 1000),
+        ("Lightning", "val_check_interval=250", 250),
+        ("Lightning", "check_val_every_n_epoch=2", 2000),
+        ("Trainer", "eval_strategy='epoch'", 1000),
+        ("Trainer", "eval_strategy='steps', eval_steps=400", 400),
+    ],
+)
+def test_a_frameworks_validation_is_timed_whenever_it_comes(script, name, options, period):
+    outcome = script(FRAMEWORKS[name].format(options), **DIAGNOSED)
+    assert_figures(outcome, run_steps=5000, validation_ms=200 * 20 / period)

@@ -61,7 +61,7 @@ class Iterations:
         self.steps = self.turn = 0  # a turn ends with a backward pass that follows a fetch
         self.origin = 0  # the steps before this trial, where a process hosts several
         self.fetched = False
-        self._last_eval_step = -2
+        self.last_eval_step = -2
 
     def loader(self) -> Any:
         """The training's, while it lives. Never test its truth: that asks a stream for its length."""
@@ -88,20 +88,23 @@ class Iterations:
         if not self.clock or self.clock.pid == os.getpid():
             self.activities.append(Activity(what, self.clock.mark() if self.clock else None))
 
+    def evaluates_at_each_step(self) -> bool:
+        """A model that is left in eval mode, or put there at every step, is training."""
+        return self.steps - self.last_eval_step <= 1
+
     def settle(self) -> None:
         """Called at a backward pass or a step, when it is clear which of the batches before it were for training."""
         activities, self.activities, self.fetched = self.activities, [], False
         self.turn += 1
         self._find_training(activities)
-        # A model left in eval mode, or put there at every step, is training.
-        habitual = self.steps - self._last_eval_step <= 1
+        habitual = self.evaluates_at_each_step()
         for at, activity in enumerate(activities):
             what, later = activity.what, activities[at + 1 :]
             if isinstance(what, Iteration) and what.training:
                 self._deliver(what, activity)
                 continue
             if what == EVAL:
-                self._last_eval_step = self.steps
+                self.last_eval_step = self.steps
                 if habitual or not any(each.what == TRAIN for each in later):
                     continue
             if what != TRAIN and self.clock and activity.mark:

@@ -1,48 +1,55 @@
 """How many steps the script would take if it ran to its end: from its framework, its scheduler or its loops.
 
-Where that is in any doubt, as under a `while` or a loop that a count may break off, there is no answer.
+Where that is in any doubt, as in a loop that the loss or the clock may break off, there is no answer.
 """
 
 import ast
 import contextlib
 import math
-import sys
-import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
+from scalesweep.trainables.live import loops
+from scalesweep.trainables.live.loops import Unknown
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.training import origins
 
 _EARLY_STEP = 1  # reading the source takes time, which must fall in the warm-up
-_PASSING = ("enumerate", "tqdm", "track", "progress_bar")  # they hand on the items of their first argument
-_PURE = ("range", "trange", "len", "int", "min", "max", "size", "ceil")
 _AROUND_A_STEP = (None, origins.OURS, origins.STANDARD, "torch", "accelerate")
 
 
 class _Loop(NamedTuple):
-    site: origins.Site
-    items: Any
-    at: int | None  # in a range, the index that it has reached
+    frame: FrameType
+    node: Any
 
+    def items(self) -> Any:
+        return loops.items(self.node, self.frame)
 
-class _Unknown(Exception):
-    pass
+    def at(self) -> int | None:
+        """In a range, the index that it has reached."""
+        items, target = self.items(), self.node.target
+        counter = target.elts[-1] if isinstance(target, ast.Tuple) else target
+        return items.index(loops.value(counter, self.frame)) if isinstance(items, range) else None
 
 
 class Length:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._early: float | None = None
+        self._gaps: dict[ast.AST, int] = {}  # of the comparisons that end a loop, at the early step
         self._rounds = 1  # of the loops around one that counts, which stand for epochs where no loader shows them
         run.after_step[_EARLY_STEP].append(self._note)
 
     def _note(self) -> None:
         with contextlib.suppress(Exception):
-            self._early = _position(list(_loops()))
+            for loop in (nest := list(_loops())):
+                for node in (each for test in loops.exits(loop.node) for each in ast.walk(test)):
+                    if (gap := _gap(node, loop.frame)) is not None:
+                        self._gaps[node] = gap
+            self._early = _position(nest)
 
     def figures(self, epoch_steps: float | None) -> dict[str, Any]:
         for find in (
@@ -60,33 +67,63 @@ class Length:
         return {}
 
     def _of_loops(self, epoch_steps: float | None) -> tuple[float, str]:
-        *outer, inner = loops = list(_loops())
-        file, line = origins.shown(loops[0].site.file, self._run.job.folder), loops[0].site.line
-        current, rounds = self._run.iterations.current, math.prod(len(loop.items) for loop in outer)
-        if any(loop.at is None for loop in outer):
-            raise _Unknown
-        if inner.at is not None and self._early is not None:
-            steps = (self._run.iterations.steps - _EARLY_STEP) / (_position(loops) - self._early)
-            self._rounds = rounds
-            return round(rounds * len(inner.items) * steps), f"the loop at {file}:{line}"
-        if current and epoch_steps and len(inner.items) == current.length:
-            return round(rounds * epoch_steps), f"the loop at {file}:{line}"
-        raise _Unknown
+        first, *inner = nest = list(_loops())
+        source = (
+            f"the loop at {origins.shown(first.frame.f_code.co_filename, self._run.job.folder)}:{first.node.lineno}"
+        )
+        if isinstance(first.node, ast.While) or loops.called(first.node.iter) == "count":
+            return self._broken_off(first), source
+        steps, rounds = self._to_the_end(nest, epoch_steps)
+        end, sooner = min(steps, self._broken_off(first)), min(map(self._broken_off, inner), default=math.inf)
+        if sooner < end - steps / rounds:  # its count may or may not start again in the next round
+            raise Unknown
+        self._rounds = rounds if end == steps and nest[-1].at() is not None else 1
+        return min(end, sooner), source
 
+    def _to_the_end(self, nest: list[_Loop], epoch_steps: float | None) -> tuple[int, int]:
+        """The steps if nothing breaks off, and how often the innermost loop is then run."""
+        *outer, inner = nest
+        inside = loops.frames()[loops.frames().index(nest[0].frame) :]
+        if any(origins.owner(each.f_code.co_filename) not in _AROUND_A_STEP for each in inside):
+            raise Unknown  # a library may have a loop of its own
+        if any(loop.at() is None for loop in outer):
+            raise Unknown
+        current, rounds = self._run.iterations.current, math.prod(len(loop.items()) for loop in outer)
+        if inner.at() is not None and self._early is not None:
+            steps = (self._run.iterations.steps - _EARLY_STEP) / (_position(nest) - self._early)
+            return round(rounds * len(inner.items()) * steps), rounds
+        if current and epoch_steps and len(inner.items()) == current.length:
+            return round(rounds * epoch_steps), rounds
+        raise Unknown
 
-def _frames() -> list[FrameType]:
-    """From the outermost in."""
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
+    def _broken_off(self, loop: _Loop) -> float:
+        """After which step, to within one."""
+        return min((self._turns(test, loop.frame, True) for test in loops.exits(loop.node)), default=math.inf)
+
+    def _turns(self, test: Any, frame: FrameType, wanted: bool) -> float:
+        """The step from which a condition has that value. Only a count that moves with each step is foreseen."""
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            return self._turns(test.operand, frame, not wanted)
+        if isinstance(test, ast.BoolOp):
+            needs_all = isinstance(test.op, ast.And) == wanted
+            return (max if needs_all else min)(self._turns(each, frame, wanted) for each in test.values)
+        steps, gap, early = self._run.iterations.steps, _gap(test, frame), self._gaps.get(test)
+        if gap is None or early is None or gap == early:
+            if bool(loops.value(test, frame)) == wanted:  # a setting, as in `limit is not None and step >= limit`
+                return 0
+            raise Unknown
+        pace, rest = divmod(gap - early, steps - _EARLY_STEP)
+        if rest or gap / pace > 0:
+            raise Unknown
+        return steps + math.ceil(-gap / pace)
 
 
 def _of_framework() -> tuple[float, str]:
-    for frame in _frames():
-        package, own = origins.owner(frame.f_code.co_filename), frame.f_locals.get("self")
-        if package == "transformers" and hasattr(own, "state"):
-            return own.state.max_steps, "the Trainer"  # type: ignore[union-attr]
-        if package in ("lightning", "pytorch_lightning") and hasattr(type(own), "estimated_stepping_batches"):
-            return own.estimated_stepping_batches, "the Trainer"  # type: ignore[union-attr]
-    raise _Unknown
+    if trainer := loops.trainer(("transformers",), "state"):
+        return trainer.state.max_steps, "the Trainer"
+    if trainer := loops.trainer(loops.LIGHTNING, "fit_loop"):
+        return trainer.estimated_stepping_batches, "the Trainer"
+    raise Unknown
 
 
 def _of_scheduler(steps: int) -> tuple[float, str]:
@@ -94,68 +131,29 @@ def _of_scheduler(steps: int) -> tuple[float, str]:
     held = (value for frame in origins.stack() for value in list(frame.f_locals.values()))
     scheduler = next(each for each in held if type(each) is torch.optim.lr_scheduler.OneCycleLR)
     if abs(scheduler.last_epoch - steps) > 1:  # it counts something else, such as epochs or batches
-        raise _Unknown
+        raise Unknown
     return scheduler.total_steps, "the scheduler"
 
 
 def _loops() -> Iterator[_Loop]:
-    """Those around the step, from the outermost in."""
-    has_looped = False
-    for frame in _frames():
-        file = frame.f_code.co_filename
-        if has_looped and origins.owner(file) not in _AROUND_A_STEP:  # a library may have a loop of its own
-            raise _Unknown
-        for loop in _around(origins.syntax(file), frame.f_lineno) if origins.owner(file) is None else ():
-            if isinstance(loop, ast.While) or _may_break(loop):
-                raise _Unknown
-            has_looped, names = True, frame.f_globals | dict(frame.f_locals)
-            items = _value(loop.iter, names)
-            items = getattr(items, "iterable", items)  # of a progress bar
-            counter = loop.target.elts[-1] if isinstance(loop.target, ast.Tuple) else loop.target
-            at = items.index(_value(counter, names)) if isinstance(items, range) else None
-            yield _Loop(origins.Site(file, loop.lineno), items, at)
+    """The user's around the step, from the outermost in."""
+    for frame in reversed(origins.stack()):
+        yield from (_Loop(frame, node) for node in loops.around(frame.f_code.co_filename, frame.f_lineno))
 
 
-def _around(node: ast.AST, line: int) -> list[Any]:
-    """The loops that hold a line, within its own function."""
-    found: list[Any] = []
-    while inner := next((each for each in ast.iter_child_nodes(node) if _holds(each, line)), None):
-        found = [] if isinstance(inner, ast.FunctionDef | ast.Lambda) else found
-        found += [inner] if isinstance(inner, ast.For | ast.While) else []
-        node = inner
-    return found
+def _gap(node: Any, frame: FrameType) -> int | None:
+    """Between the sides of a comparison of two whole numbers."""
+    with contextlib.suppress(Exception):
+        left, right = (loops.value(each, frame) for each in (node.left, *node.comparators))
+        is_cyclic = any(isinstance(each, ast.Mod) for each in ast.walk(node))
+        if not is_cyclic and all(isinstance(each, int | float) and each == int(each) for each in (left, right)):
+            return int(left - right)
+    return None
 
 
-def _holds(node: Any, line: int) -> bool:
-    return hasattr(node, "lineno") and bool(node.lineno <= line <= node.end_lineno)
-
-
-def _may_break(loop: ast.AST) -> bool:
-    """On a comparison, such as that of a count of steps. A mere switch, as for a dry run, is taken to be off."""
-    for branch in (each for each in ast.walk(loop) if isinstance(each, ast.If)):
-        leaves = any(isinstance(each, ast.Break | ast.Return) for each in (*branch.body, *branch.orelse))
-        if leaves and any(isinstance(each, ast.Compare | ast.Call) for each in ast.walk(branch.test)):
-            return True
-    return False
-
-
-def _called(call: ast.Call) -> str:
-    return str(getattr(call.func, "id", None) or getattr(call.func, "attr", ""))
-
-
-def _value(expression: Any, names: dict[str, Any]) -> Any:
-    while isinstance(expression, ast.Call) and _called(expression) in _PASSING:
-        expression = expression.args[0]
-    if isinstance(expression, ast.Call) and _called(expression) == "trange":
-        return range(*(_value(each, names) for each in expression.args))
-    if any(isinstance(each, ast.Call) and _called(each) not in _PURE for each in ast.walk(expression)):
-        raise _Unknown
-    return eval(ast.unparse(expression), names)
-
-
-def _position(loops: list[_Loop]) -> float:
+def _position(nest: list[_Loop]) -> float:
     """In turns of the innermost loop."""
     position = 0
-    for loop in loops:
-        position = position * len(loop.items) + (loop.at or 0)
+    for loop in nest:
+        position = position * len(loop.items()) + (loop.at() or 0)
     return position

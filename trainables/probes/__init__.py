@@ -8,7 +8,7 @@ from typing import Any
 
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.live.run import Run
-from scalesweep.trainables.probes import buckets, costs, epochs, experiments, isolation, kernels, lines
+from scalesweep.trainables.probes import buckets, costs, experiments, isolation, kernels, lines, occasional
 from scalesweep.trainables.probes.collector import Collector
 from scalesweep.trainables.probes.replay import Replay, Stopwatch, past_the_end
 from scalesweep.trainables.vocabulary.job import LOOK, Report
@@ -30,6 +30,7 @@ def _findings(
 ) -> Iterator[dict[str, Any] | None]:
     device, figures, look = run.clock.device, report.figures, run.job.kind == LOOK
     stopwatch, replay = Stopwatch(run, figures["step_ms"] / 1000), None
+    unseen = occasional.Occasional(run, report)
     for optimizer in run.steps.stepped:  # the same few batches, or no exchange, must not lead the weights astray
         for group in optimizer.param_groups:
             if group.get("lr") is not None:
@@ -63,12 +64,12 @@ def _findings(
     if any(cures.values()) and run.job.settings["gpus"] == 1:
         yield {}
         report.profile["gains"] |= yield from experiments.measure(run, figures, cures)
-    if (collector or run.job.settings["background_saves"]) and replay and epochs.is_unseen(run, figures):
+    if (collector or run.job.settings["background_saves"]) and occasional.may_come(run):
         yield {}
-        found = yield from epochs.pauses(run, figures)
+        yield from unseen.shares(can_end_epochs=replay is not None)
         if collector:
             lines.place_pauses(run, report.profile)
-        yield found
+        yield {}
     if run.job.continues:
         return
     if device.type == "cuda":

@@ -1,0 +1,137 @@
+"""Brings on what the timed window did not meet: an epoch's end, and what comes every so many steps or epochs."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.live import loops
+from scalesweep.trainables.live.run import Run
+from scalesweep.trainables.probes import periodic
+from scalesweep.trainables.probes.periodic import Cycle, Test
+from scalesweep.trainables.probes.turns import OTHER, Turn
+from scalesweep.trainables.vocabulary.job import Report
+
+_LEAST_SECONDS = 0.05  # less is the probe's own
+_PATIENCE_SECONDS, _PATIENCE_SHARE = 10, 0.1  # for one turn; of the trial's time, if that is more
+
+
+def may_come(run: Run) -> bool:
+    """Ranks, or real files, might come to harm from work that is not due."""
+    return bool(run.job.command and run.job.settings["gpus"] == 1 and not run.job.side_effects)
+
+
+class Occasional:
+    def __init__(self, run: Run, report: Report) -> None:
+        """Make it when the window ends."""
+        self._run, self._report, self._window_end = run, report, run.iterations.steps
+        self._owed: Any = Counter()  # seconds for each step, by kind
+        self._filling_s = 0.0
+        self._of_steps: periodic.Readings = {}
+
+    def shares(self, can_end_epochs: bool) -> Iterator[dict[str, float] | None]:
+        """A step's share of each kind that the window has no figure for."""
+        figures = dict(self._report.figures)
+        is_filling = self._run.training.tally.cold_passes > 1 and not figures.get("validation_ms")
+        with _validating_in_each_epoch() as usual_epochs:
+            yield from self._every_few_steps(figures)
+        self._owed["validation"] /= usual_epochs
+        yield self._found(figures)
+        if can_end_epochs and figures["epoch_steps"] and (is_filling or not figures["whole_epochs"]):
+            yield from self._after_epochs(figures)
+            yield self._found(figures)
+
+    def _found(self, figures: dict[str, Any]) -> dict[str, float]:
+        found = {f"{kind}_ms": 1000 * each for kind, each in (+self._owed).items() if not figures.get(f"{kind}_ms")}
+        return found | ({"startup_s": figures["startup_s"] + self._filling_s} if "startup_s" in figures else {})
+
+    def _every_few_steps(self, figures: dict[str, Any]) -> Generator[None, None, None]:
+        if not (first := (yield from self._turn(False))).readings:
+            return
+        second, window, epoch = (yield from self._turn(False)), figures["window_steps"], figures["epoch_steps"]
+        since, self._of_steps = self._run.iterations.steps - self._window_end, first.readings
+        cycles = {
+            test: cycle
+            for test, cycle in periodic.cycles(first.readings, second.readings).items()
+            if cycle.length > window / 2 and not (epoch and cycle.length > epoch and test.starts_again())
+        }
+        usual = Counter({OTHER: max(first.seconds[OTHER], second.seconds[OTHER])})
+        for cycle, seconds in (yield from self._brought_on(cycles, usual, False)).items():
+            is_in_window = (cycle.ago - since) % cycle.length < window
+            self._owe(seconds, cycle.length, has_other=not is_in_window)
+
+    def _after_epochs(self, figures: dict[str, Any]) -> Generator[None, None, None]:
+        """The first is cold, and what does not come again has no known period."""
+        first = yield from self._turn(True)
+        tests = [each for each, read in first.readings.items() if each not in self._of_steps and len(read) == 1]
+        if not (tests or _beyond(first.seconds, Counter())):
+            return
+        second = last = yield from self._turn(True)
+        cycles = periodic.cycles({each: first.readings[each] for each in tests}, second.readings)
+        cycles = {test: cycle for test, cycle in cycles.items() if cycle.length > 1}
+        if second.is_cold or not all(cycle.ago for cycle in cycles.values()):
+            last = yield from self._turn(True, dict.fromkeys(cycles, False))
+            self._filling_s += second.is_cold * (first.seconds["validation"] + second.seconds["validation"])
+        epoch, has_other = figures["epoch_steps"], not figures["whole_epochs"]
+        again = {kind: last.seconds[kind] for kind in _beyond(first.seconds, Counter())}
+        self._owe(_beyond(again, Counter()), epoch, has_other)
+        for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, True)).items():
+            self._owe(seconds, cycle.length * epoch, has_other)
+
+    def _brought_on(
+        self, cycles: Mapping[Test, Cycle], usual: Any, ends_epoch: bool
+    ) -> Generator[None, None, dict[Cycle, dict[str, float]]]:
+        """What the tests of each cycle add to a turn. All hold together first, since the first time is cold."""
+        found: dict[Cycle, dict[str, float]] = {}
+        if not cycles:
+            return found
+        cold = yield from self._turn(ends_epoch, dict.fromkeys(cycles, True))
+        for cycle in sorted(set(cycles.values())) if _beyond(cold.seconds, usual) else ():
+            outcomes = {test: own == cycle for test, own in cycles.items()}
+            if (turn := (yield from self._turn(ends_epoch, outcomes))).is_cold:
+                self._filling_s += cold.seconds["validation"] + turn.seconds["validation"]
+                turn = yield from self._turn(ends_epoch, outcomes)
+            found[cycle] = _beyond(turn.seconds, usual)
+        return found
+
+    def _owe(self, seconds: Mapping[str, float], steps: float, has_other: bool) -> None:
+        """Without `has_other`, the step's own time holds that kind already."""
+        self._owed.update({kind: each / steps for kind, each in seconds.items() if has_other or kind != OTHER})
+
+    def _turn(self, ends_epoch: bool, outcomes: Mapping[Test, bool] | None = None) -> Generator[None, None, Turn]:
+        with self._impatiently():
+            yield from (turn := Turn(self._run, ends_epoch)).take(outcomes or {})
+        return turn
+
+    @contextlib.contextmanager
+    def _impatiently(self) -> Iterator[None]:
+        """Such work may take hours, and nothing can interrupt it. So the trial ends there, with what it has."""
+        job, report = self._run.job, self._report
+        seconds = max(_PATIENCE_SECONDS, _PATIENCE_SHARE * min(job.budget_s, job.measure.timeout_seconds))
+        last = replace(report, final=True, flags=[*report.flags, "long_pause"])
+        timer = threading.Timer(seconds + 8 * report.figures["step_ms"] / 1000, self._run.send, [last])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+
+
+@contextlib.contextmanager
+def _validating_in_each_epoch() -> Iterator[int]:
+    """Lightning counts the steps to a validation only in every so many epochs. Gives that number."""
+    trainer = loops.trainer(loops.LIGHTNING, "check_val_every_n_epoch")
+    with Patches() as patches:
+        if (epochs := (trainer and trainer.check_val_every_n_epoch) or 1) > 1:
+            patches.set(trainer, "check_val_every_n_epoch", 1)
+        yield epochs
+
+
+def _beyond(seconds: Mapping[str, float], usual: Any) -> dict[str, float]:
+    """Other work must stand out from the noise of what it is measured beside."""
+    more = {kind: each - usual[kind] for kind, each in seconds.items()}
+    return {kind: each for kind, each in more.items() if each > usual[kind] / 2 + _LEAST_SECONDS * (kind == OTHER)}
