@@ -14,6 +14,8 @@ import torch
 import torchvision
 import transformers as hf
 from torch._subclasses import FakeTensorMode
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils import flop_counter
 
 from scalesweep.analysis.scale import cards
@@ -26,6 +28,18 @@ for ours, theirs in {
     aten._scaled_dot_product_flash_attention_for_cpu_backward: aten._scaled_dot_product_flash_attention_backward,
 }.items():
     flop_counter.flop_registry.setdefault(ours, flop_counter.flop_registry[theirs])
+
+
+class AsOnACard(TorchFunctionMode):
+    """There dropout is one kernel, and autocast runs these layers in float32."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function is F.dropout and kwargs["training"] and kwargs["p"]:
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        if function in (F.layer_norm, F.softmax, F.log_softmax, torch.softmax, torch.logsumexp, torch.exp, torch.rsqrt):
+            args = args[0].float(), *args[1:]
+        return function(*args, **kwargs)
 
 
 def gpt(width, heads, layers):
@@ -61,7 +75,7 @@ def operators(source, job, batch):
         optimizer = (torch.optim.Adam if name in TEXT else torch.optim.SGD)(model.parameters(), 0.01, foreach=True)
         tokens = torch.zeros(batch, TEXT[name][0], dtype=torch.long) if name in TEXT else None
         with Operators(torch.device("cpu")) as counted:
-            with torch.autocast("cpu", torch.float16, enabled="fp16" in precision):
+            with torch.autocast("cpu", torch.float16, enabled="fp16" in precision), AsOnACard():
                 loss = model(tokens, labels=tokens).loss if name in TEXT else model(torch.empty(batch, 3, 224, 224))
             loss.sum().backward()
             if source == "milabench":

@@ -29,12 +29,16 @@ def kernel_ratio(operators: Operators, kernels_s: float, measured: Card, other: 
     """How many times as long the kernels take on the other card.
 
     What they took beyond the card's limits is work of its plain cores, such as indexing, and changes with those.
+    It may also be traffic that is not counted, as in cuDNN's changes of layout, and the interval allows for that.
     """
     limits_s, others_s = (sum(card.seconds(operators).values()) for card in (measured, other))
     explained = min(1, limits_s / kernels_s)
-    ratio = explained * others_s / limits_s + (1 - explained) * measured.fp32 / other.fp32
+    ratio, as_traffic = (
+        explained * others_s / limits_s + (1 - explained) * rest
+        for rest in (measured.fp32 / other.fp32, measured.gb_per_s / other.gb_per_s)
+    )
     doubt = math.exp(_DOUBT + _DOUBT_OF_THE_CHANGE * abs(math.log(ratio))) if other != measured else 1
-    return Range(ratio, ratio / doubt, ratio * doubt)
+    return Range(ratio, min(ratio / doubt, as_traffic), max(ratio * doubt, as_traffic))
 
 
 def _ready_s(point: Any, ready_s: float, ratio: Range, launches: int) -> Range:
