@@ -12,7 +12,7 @@ from scalesweep.analysis.record.store import Manifest
 from scalesweep.analysis.report import digits, run
 from scalesweep.analysis.report.findings import Focus
 from scalesweep.analysis.scale.series import MOST_EFFICIENT, WORTHWHILE, scaling
-from scalesweep.analysis.stats import intervals
+from scalesweep.analysis.stats import intervals, runs
 from scalesweep.analysis.stats.influence import labels, swept
 from scalesweep.trainables.vocabulary.axes import AXES, BATCH_AXES, effect, spell
 
@@ -60,7 +60,7 @@ def answer(summary: pd.DataFrame, manifest: Manifest, focus: Focus | None = None
     first = points[(points["point"] == manifest.first_point) & ~points["flags"].str.contains(DISTURBED)]
     if len(first) and len(points) > 1 and not has(best, "superlinear"):
         found |= _gain(best, _plain(first.iloc[0]), points, searched)
-    found |= with_pauses(best)
+    found |= with_pauses(best, best["samples_per_s"])
     if best["bottleneck"]:
         found["Limit"] = _limit(best)
     found |= focus.sentences() if focus else {}
@@ -86,14 +86,14 @@ def _speed(point: Any) -> str:
     return f"{digits.rate(point)} samples/s{tokens}{epoch}"
 
 
-def with_pauses(point: Any) -> dict[str, str]:
-    shares = {
-        name: point[f"{kind}_share"] for name, kind in (("validation", "validation"), ("checkpoints", "checkpoint"))
-    }
+def with_pauses(point: Any, rate: float) -> dict[str, str]:
+    """`rate` is that of the steps, as the answer gives it."""
+    whole_ms = point["step_ms"] + runs.pauses_ms(point)
+    shares = {name: point[column] / whole_ms for column, name in runs.PAUSES.items()}
     if not (taken := [f"{digits.percent(share)} goes to {name}" for name, share in shares.items() if share >= 0.005]):
         return {}
-    rate = digits.number(point["overall_samples_per_s"])
-    return {"In all": f"You will get {rate} samples/s, since of an epoch {' and '.join(taken)}."}
+    overall = digits.number(rate * point["step_ms"] / whole_ms)
+    return {"In all": f"You will get {overall} samples/s, since of the time {' and '.join(taken)}."}
 
 
 def _certainty(points: pd.DataFrame, by_cost: bool) -> str:

@@ -88,7 +88,7 @@ def _gain(finding: Any) -> str:
 
 
 def _sentence(finding: Any) -> str:
-    whole = "an epoch" if finding.kind in PAUSES else "the step"
+    whole = "the time" if finding.kind in PAUSES else "the step"
     cost = "memory" if finding.kind in OF_MEMORY else f"{digits.percent(finding.share)} of {whole}"
     text = f"{where(finding)}, {cost}"
     if pd.notna(finding.call):

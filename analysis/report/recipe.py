@@ -46,7 +46,8 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | N
         found["Caution"] = " ".join(recipe.cautions)
     if limit := limit_of(chosen.iloc[0]):
         found["Limit"] = limit
-    found |= ({} if recipe.settings else with_pauses(chosen.iloc[0])) | (focus.sentences() if focus else {})
+    found |= {} if recipe.settings else with_pauses(chosen.iloc[0], recipe.samples_per_s)
+    found |= focus.sentences() if focus else {}
     if recipe.untried and recipe.budget_needed_s:
         untried, minutes = "; ".join(map(label, recipe.untried)), math.ceil(recipe.budget_needed_s / 60)
         found["Out of time"] = f"Still to do: {untried}. The same command with --budget {minutes}m goes on from here."

@@ -40,6 +40,15 @@ LOOPS = {
         "n = 0\nfor e in range(epochs):\n for x in batches:\n  n += 1\n  step(x)\n  if n >= 6500: break",
         6500,
     ),
+    "a count that is past": (
+        "n, dry = 0, 0\nwhile 1:\n if n == 0 and dry: break\n step(torch.rand(4, 4))\n n += 1\n if n > 800: break",
+        801,
+    ),
+    "a limit that is not given": (
+        "import argparse\nargs, n = argparse.Namespace(most=None, steps=-1), 0\nfor x in batches:\n step(x)\n n += 1\n"
+        " if args.most is not None and n >= args.most or n > args.steps and args.steps > 0: break",
+        1000,
+    ),
     "a count in each epoch": (
         "for e in range(9):\n for n, x in enumerate(batches):\n  step(x)\n  if n > 500: break",
         None,

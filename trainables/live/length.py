@@ -3,6 +3,7 @@
 Where that is in any doubt, as in a loop that the loss or the clock may break off, there is no answer.
 """
 
+import argparse
 import ast
 import contextlib
 import math
@@ -106,16 +107,27 @@ class Length:
             return self._turns(test.operand, frame, not wanted)
         if isinstance(test, ast.BoolOp):
             needs_all = isinstance(test.op, ast.And) == wanted
+            if needs_all and any(self._never(each, frame, wanted) for each in test.values):
+                return math.inf
             return (max if needs_all else min)(self._turns(each, frame, wanted) for each in test.values)
         steps, gap, early = self._run.iterations.steps, _gap(test, frame), self._gaps.get(test)
         if gap is None or early is None or gap == early:
             if bool(loops.value(test, frame)) == wanted:  # a setting, as in `limit is not None and step >= limit`
                 return 0
+            if _is_of_options(test, frame):
+                return math.inf
             raise Unknown
         pace, rest = divmod(gap - early, steps - _EARLY_STEP)
+        if not rest and gap / pace > 0 and isinstance(test.ops[0], ast.Eq if wanted else ast.NotEq):
+            return math.inf  # it is past, as `step == 0` is
         if rest or gap / pace > 0:
             raise Unknown
         return steps + math.ceil(-gap / pace)
+
+    def _never(self, test: Any, frame: FrameType, wanted: bool) -> bool:
+        with contextlib.suppress(Exception):
+            return self._turns(test, frame, wanted) == math.inf
+        return False
 
 
 def _of_framework() -> tuple[float, str]:
@@ -149,6 +161,12 @@ def _gap(node: Any, frame: FrameType) -> int | None:
         if not is_cyclic and all(isinstance(each, int | float) and each == int(each) for each in (left, right)):
             return int(left - right)
     return None
+
+
+def _is_of_options(test: Any, frame: FrameType) -> bool:
+    """It reads the command line alone, as `args.limit > 0` does."""
+    names = [each for each in ast.walk(test) if isinstance(each, ast.Name)]
+    return all(isinstance(loops.value(each, frame), argparse.Namespace) for each in names)
 
 
 def _position(nest: list[_Loop]) -> float:
