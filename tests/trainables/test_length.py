@@ -234,3 +234,19 @@ transformers.Trainer(Model(), options, train_dataset=rows, eval_dataset=rows[:80
 def test_a_frameworks_validation_is_timed_whenever_it_comes(script, name, options, period):
     outcome = script(FRAMEWORKS[name].format(options), **DIAGNOSED)
     assert_figures(outcome, run_steps=5000, validation_ms=200 * 20 / period)
+
+
+def test_a_callback_is_followed_from_a_loop_whose_lines_were_traced_before(script):
+    code = """
+def after_step(at):
+    if at % 500 == 499:
+        time.sleep(2)
+def main():
+    for at in range(9000):
+        for _ in range(6000):
+            pass
+        step(torch.rand(4, 4))
+        after_step(at)
+main()
+"""
+    assert_figures(script(STEP + code, **DIAGNOSED), between_epochs_ms=2000 / 500)

@@ -19,6 +19,7 @@ from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.training import origins
 
 _EARLY_STEP = 1  # reading the source takes time, which must fall in the warm-up
+_OPTIONS = ("args", "cfg", "config", "FLAGS")
 _AROUND_A_STEP = (None, origins.OURS, origins.STANDARD, "torch", "accelerate")
 
 
@@ -164,8 +165,8 @@ def _gap(node: Any, frame: FrameType) -> int | None:
 
 
 def _is_of_options(test: Any, frame: FrameType) -> bool:
-    """It reads the command line alone, as `args.limit > 0` does."""
-    names = [each for each in ast.walk(test) if isinstance(each, ast.Name)]
+    """It reads the script's options alone, as `args.limit > 0` does."""
+    names = [each for each in ast.walk(test) if isinstance(each, ast.Name) and each.id not in _OPTIONS]
     return all(isinstance(loops.value(each, frame), argparse.Namespace) for each in names)
 
 

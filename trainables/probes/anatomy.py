@@ -90,6 +90,8 @@ class Anatomy:
         sys.settrace(self._on_call)
 
     def _mark(self, force: bool = False) -> None:
+        if not force and sys.gettrace() != self._on_call:  # frames keep their tracer, and a later probe wakes it
+            return
         if force or self._marks[-1][:2] != (self._line, self._modules[-1]):
             self._marks.append(_Mark(self._line, self._modules[-1], _nodes_made()))
             with _RecordFunctionFast(_MARK):
