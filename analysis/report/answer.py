@@ -86,7 +86,7 @@ def _speed(point: Any) -> str:
     return f"{digits.rate(point)} samples/s{tokens}{epoch}"
 
 
-def with_pauses(point: Any, rate: float) -> dict[str, str]:
+def with_pauses(point: Any, rate: Any) -> dict[str, str]:
     """`rate` is that of the steps, as the answer gives it."""
     whole_ms = point["step_ms"] + runs.pauses_ms(point)
     shares = {name: point[column] / whole_ms for column, name in runs.PAUSES.items()}

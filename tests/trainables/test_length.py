@@ -250,3 +250,24 @@ def main():
 main()
 """
     assert_figures(script(STEP + code, **DIAGNOSED), between_epochs_ms=2000 / 500)
+
+
+LAPS = """
+def minibatches():
+    yield from torch.rand(10, 4, 4)
+for epoch in range(1, 301):
+    if epoch % 100 == 0:
+        model.eval()
+        time.sleep(2)
+        model.train()
+    for at, batch in enumerate(minibatches()):
+        step(batch)
+        {more}
+"""
+
+
+@pytest.mark.parametrize(("more", "steps"), [("", 3000), ("if done := at == 9: break", None)])
+def test_short_epochs_without_a_loader_are_waited_for(script, more, steps):
+    outcome = script(STEP + LAPS.format(more=more), **DIAGNOSED, measure={"min_seconds": 0.5, "max_seconds": 0.5})
+    assert_figures(outcome, validation_ms=2000 / 1000)
+    assert outcome.figures.get("run_steps") == steps and outcome.figures["epoch_samples"] == (steps and 40)

@@ -41,6 +41,7 @@ class Length:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._early: float | None = None
+        self._outer: tuple[_Loop, int] | None = None  # the loop of epochs, and its index at the early step
         self._gaps: dict[ast.AST, int] = {}  # of the comparisons that end a loop, at the early step
         self._rounds = 1  # of the loops around one that counts, which stand for epochs where no loader shows them
         run.after_step[_EARLY_STEP].append(self._note)
@@ -51,7 +52,28 @@ class Length:
                 for node in (each for test in loops.exits(loop.node) for each in ast.walk(test)):
                     if (gap := _gap(node, loop.frame)) is not None:
                         self._gaps[node] = gap
+            if len(nest) > 1 and (index := nest[0].at()) is not None:
+                self._outer = nest[0], index
             self._early = _position(nest)
+
+    def epochs_begun(self) -> int:
+        """Since the early step, by the outermost loop. 0 where that cannot be read."""
+        with contextlib.suppress(Exception):
+            return self._outer[0].at() - self._outer[1]  # type: ignore[index, operator]
+        return 0
+
+    def given_epoch(self, steps: int) -> dict[str, Any]:
+        """From the steps that one turn of the outermost loop was seen to take, if the others took as many."""
+        with contextlib.suppress(Exception):
+            first, *inner = _loops()
+            is_even = abs((self._run.iterations.steps - _EARLY_STEP) / steps - self.epochs_begun()) < 1
+            if is_even and not any(loops.is_open(loop.node) for loop in inner) and self._broken_off(first) == math.inf:
+                run_steps = float(steps * len(first.items()))
+                return {"run_steps": run_steps, "epoch_steps": steps, "length_source": self._source(first)}
+        return {}
+
+    def _source(self, loop: _Loop) -> str:
+        return f"the loop at {origins.shown(loop.frame.f_code.co_filename, self._run.job.folder)}:{loop.node.lineno}"
 
     def figures(self, epoch_steps: float | None) -> dict[str, Any]:
         for find in (
@@ -70,9 +92,7 @@ class Length:
 
     def _of_loops(self, epoch_steps: float | None) -> tuple[float, str]:
         first, *inner = nest = list(_loops())
-        source = (
-            f"the loop at {origins.shown(first.frame.f_code.co_filename, self._run.job.folder)}:{first.node.lineno}"
-        )
+        source = self._source(first)
         if isinstance(first.node, ast.While) or loops.called(first.node.iter) == "count":
             return self._broken_off(first), source
         steps, rounds = self._to_the_end(nest, epoch_steps)

@@ -54,6 +54,11 @@ def exits(loop: ast.For | ast.While) -> list[ast.expr]:
     return found
 
 
+def is_open(loop: ast.For | ast.While) -> bool:
+    """Whether something other than its items may end it, as `done` ends an episode."""
+    return isinstance(loop, ast.While) or any(_exits(loop.body))
+
+
 def _exits(nodes: Any, leaving: Any = ast.Break | ast.Return) -> Iterator[ast.expr]:
     for node in nodes:
         if isinstance(node, ast.If) and any(isinstance(each, leaving) for each in node.body):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.live.length import Length
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes import buckets, costs, experiments, isolation, kernels, lines, occasional
 from scalesweep.trainables.probes.collector import Collector
@@ -14,10 +15,10 @@ from scalesweep.trainables.probes.replay import Replay, Stopwatch, past_the_end
 from scalesweep.trainables.vocabulary.job import LOOK, Report
 
 
-def diagnose(run: Run, report: Report, collector: Collector | None) -> Iterator[None]:
+def diagnose(run: Run, report: Report, collector: Collector | None, length: Length) -> Iterator[None]:
     """Sends each finding at once, since a script may end, or refuse a replayed batch, at any step."""
     with Patches() as patches:
-        for finding in _findings(run, report, collector, patches):
+        for finding in _findings(run, report, collector, length, patches):
             if finding is None:
                 yield
             else:
@@ -26,11 +27,11 @@ def diagnose(run: Run, report: Report, collector: Collector | None) -> Iterator[
 
 
 def _findings(
-    run: Run, report: Report, collector: Collector | None, patches: Patches
+    run: Run, report: Report, collector: Collector | None, length: Length, patches: Patches
 ) -> Iterator[dict[str, Any] | None]:
     device, figures, look = run.clock.device, report.figures, run.job.kind == LOOK
     stopwatch, replay = Stopwatch(run, figures["step_ms"] / 1000), None
-    unseen = occasional.Occasional(run, report)
+    unseen = occasional.Occasional(run, report, length)
     for optimizer in run.steps.stepped:  # the same few batches, or no exchange, must not lead the weights astray
         for group in optimizer.param_groups:
             if group.get("lr") is not None:

@@ -3,20 +3,25 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.live import loops
+from scalesweep.trainables.live.length import Length
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.probes import periodic
 from scalesweep.trainables.probes.periodic import Cycle, Test
-from scalesweep.trainables.probes.turns import OTHER, Turn
+from scalesweep.trainables.probes.turns import OTHER, Lap, Turn
 from scalesweep.trainables.vocabulary.job import Report
 
 _LEAST_SECONDS = 0.05  # less is the probe's own
 _PATIENCE_SECONDS, _PATIENCE_SHARE = 10, 0.1  # for one turn; of the trial's time, if that is more
+_LONGEST_LAP_SECONDS = 3
+
+Kind = TypeVar("Kind", bound=Turn)
 
 
 def may_come(run: Run) -> bool:
@@ -25,15 +30,17 @@ def may_come(run: Run) -> bool:
 
 
 class Occasional:
-    def __init__(self, run: Run, report: Report) -> None:
+    def __init__(self, run: Run, report: Report, length: Length) -> None:
         """Make it when the window ends."""
         self._run, self._report, self._window_end = run, report, run.iterations.steps
+        self._length, self._epochs = length, length.epochs_begun()
+        self._step, self._end = partial(Turn, run, False), partial(Turn, run, True)
         self._owed: Any = Counter()  # seconds for each step, by kind
         self._filling_s = 0.0
         self._of_steps: periodic.Readings = {}
 
-    def shares(self, can_end_epochs: bool) -> Iterator[dict[str, float] | None]:
-        """A step's share of each kind that the window has no figure for."""
+    def shares(self, can_end_epochs: bool) -> Iterator[dict[str, Any] | None]:
+        """A step's share of each kind that the window has no figure for, and a length that only laps show."""
         figures = dict(self._report.figures)
         is_filling = self._run.training.tally.cold_passes > 1 and not figures.get("validation_ms")
         with _validating_in_each_epoch() as usual_epochs:
@@ -43,15 +50,18 @@ class Occasional:
         if can_end_epochs and figures["epoch_steps"] and (is_filling or not figures["whole_epochs"]):
             yield from self._after_epochs(figures)
             yield self._found(figures)
+        elif not can_end_epochs and self._window_end * figures["step_ms"] / 1000 < self._epochs * _LONGEST_LAP_SECONDS:
+            yield from self._in_laps(figures)
+            yield self._found(figures)
 
     def _found(self, figures: dict[str, Any]) -> dict[str, float]:
         found = {f"{kind}_ms": 1000 * each for kind, each in (+self._owed).items() if not figures.get(f"{kind}_ms")}
         return found | ({"startup_s": figures["startup_s"] + self._filling_s} if "startup_s" in figures else {})
 
     def _every_few_steps(self, figures: dict[str, Any]) -> Generator[None, None, None]:
-        if not (first := (yield from self._turn(False))).readings:
+        if not (first := (yield from self._turn(self._step))).readings:
             return
-        second, window, epoch = (yield from self._turn(False)), figures["window_steps"], figures["epoch_steps"]
+        second, window, epoch = (yield from self._turn(self._step)), figures["window_steps"], figures["epoch_steps"]
         since, self._of_steps = self._run.iterations.steps - self._window_end, first.readings
         cycles = {
             test: cycle
@@ -59,41 +69,58 @@ class Occasional:
             if cycle.length > window / 2 and not (epoch and cycle.length > epoch and test.starts_again())
         }
         usual = Counter({OTHER: max(first.seconds[OTHER], second.seconds[OTHER])})
-        for cycle, seconds in (yield from self._brought_on(cycles, usual, False)).items():
+        for cycle, seconds in (yield from self._brought_on(cycles, usual, self._step)).items():
             is_in_window = (cycle.ago - since) % cycle.length < window
             self._owe(seconds, cycle.length, has_other=not is_in_window)
 
     def _after_epochs(self, figures: dict[str, Any]) -> Generator[None, None, None]:
         """The first is cold, and what does not come again has no known period."""
-        first = yield from self._turn(True)
+        first = yield from self._turn(self._end)
         tests = [each for each, read in first.readings.items() if each not in self._of_steps and len(read) == 1]
         if not (tests or _beyond(first.seconds, Counter())):
             return
-        second = last = yield from self._turn(True)
+        second = last = yield from self._turn(self._end)
         cycles = periodic.cycles({each: first.readings[each] for each in tests}, second.readings)
         cycles = {test: cycle for test, cycle in cycles.items() if cycle.length > 1}
         if second.is_cold or not all(cycle.ago for cycle in cycles.values()):
-            last = yield from self._turn(True, dict.fromkeys(cycles, False))
+            last = yield from self._turn(self._end, dict.fromkeys(cycles, False))
             self._filling_s += second.is_cold * (first.seconds["validation"] + second.seconds["validation"])
         epoch, has_other = figures["epoch_steps"], not figures["whole_epochs"]
         again = {kind: last.seconds[kind] for kind in _beyond(first.seconds, Counter())}
         self._owe(_beyond(again, Counter()), epoch, has_other)
-        for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, True)).items():
+        for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, self._end)).items():
             self._owe(seconds, cycle.length * epoch, has_other)
 
+    def _in_laps(self, figures: dict[str, Any]) -> Iterator[dict[str, Any] | None]:
+        """Short epochs without a loader. The first lap is only the rest of one."""
+        lap = partial(Lap, self._run, self._length.epochs_begun)
+        first = yield from self._turn(lap)
+        tests = {each: read for each, read in first.readings.items() if each not in self._of_steps and len(read) == 1}
+        if not tests and "run_steps" in figures:
+            return
+        last = yield from self._turn(lap)
+        yield {} if "run_steps" in figures else self._length.given_epoch(last.steps)
+        since, window = self._length.epochs_begun() - self._epochs, figures["window_steps"] / last.steps
+        cycles = periodic.cycles(tests, last.readings)
+        cycles = {test: cycle for test, cycle in cycles.items() if cycle.length > max(1, window / 2)}
+        if not all(cycle.ago for cycle in cycles.values()):
+            last = yield from self._turn(lap, dict.fromkeys(cycles, False))
+        for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, lap)).items():
+            self._owe(seconds, cycle.length * last.steps, has_other=(cycle.ago - since) % cycle.length >= window)
+
     def _brought_on(
-        self, cycles: Mapping[Test, Cycle], usual: Any, ends_epoch: bool
+        self, cycles: Mapping[Test, Cycle], usual: Any, make: Callable[[], Turn]
     ) -> Generator[None, None, dict[Cycle, dict[str, float]]]:
         """What the tests of each cycle add to a turn. All hold together first, since the first time is cold."""
         found: dict[Cycle, dict[str, float]] = {}
         if not cycles:
             return found
-        cold = yield from self._turn(ends_epoch, dict.fromkeys(cycles, True))
+        cold = yield from self._turn(make, dict.fromkeys(cycles, True))
         for cycle in sorted(set(cycles.values())) if _beyond(cold.seconds, usual) else ():
             outcomes = {test: own == cycle for test, own in cycles.items()}
-            if (turn := (yield from self._turn(ends_epoch, outcomes))).is_cold:
+            if (turn := (yield from self._turn(make, outcomes))).is_cold:
                 self._filling_s += cold.seconds["validation"] + turn.seconds["validation"]
-                turn = yield from self._turn(ends_epoch, outcomes)
+                turn = yield from self._turn(make, outcomes)
             found[cycle] = _beyond(turn.seconds, usual)
         return found
 
@@ -101,9 +128,11 @@ class Occasional:
         """Without `has_other`, the step's own time holds that kind already."""
         self._owed.update({kind: each / steps for kind, each in seconds.items() if has_other or kind != OTHER})
 
-    def _turn(self, ends_epoch: bool, outcomes: Mapping[Test, bool] | None = None) -> Generator[None, None, Turn]:
+    def _turn(
+        self, make: Callable[[], Kind], outcomes: Mapping[Test, bool] | None = None
+    ) -> Generator[None, None, Kind]:
         with self._impatiently():
-            yield from (turn := Turn(self._run, ends_epoch)).take(outcomes or {})
+            yield from (turn := make()).take(outcomes or {})
         return turn
 
     @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from scalesweep.trainables.hooks import saves
@@ -82,3 +82,18 @@ class Turn:
             return False
         self._left_out_s += (time.monotonic() - self._began) / (tap.given - size) * (wanted - tap.given)
         return True
+
+
+class Lap(Turn):
+    """Up to the first step of the next epoch, where no loader could end this one early."""
+
+    def __init__(self, run: Run, epoch: Callable[[], int]) -> None:
+        super().__init__(run, False)
+        self.steps, self._epoch = 0, epoch
+
+    def _until_over(self) -> Generator[None, None, None]:
+        begin, epoch = self._run.clock.mark(), self._epoch()
+        while self._epoch() == epoch:
+            self.steps += 1
+            yield
+        self._marks = [begin, self._run.clock.mark()]

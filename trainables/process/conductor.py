@@ -199,7 +199,7 @@ class Conductor:
             return
         report.final = False
         run.send(report)  # the figure is safe now, whatever a probe does
-        run.experiment = itertools.chain(probes.diagnose(run, report, self._collector), [report])
+        run.experiment = itertools.chain(probes.diagnose(run, report, self._collector, self._length), [report])
         if next(run.experiment):
             self._end(report)
 
