@@ -271,3 +271,13 @@ def test_short_epochs_without_a_loader_are_waited_for(script, more, steps):
     outcome = script(STEP + LAPS.format(more=more), **DIAGNOSED, measure={"min_seconds": 0.5, "max_seconds": 0.5})
     assert_figures(outcome, validation_ms=2000 / 1000)
     assert outcome.figures.get("run_steps") == steps and outcome.figures["epoch_samples"] == (steps and 40)
+
+
+@pytest.mark.parametrize(("epochs", "validation_ms"), [("range(1)", 0), ("range(2)", 10), ("iter([0])", 0)])
+def test_a_run_of_few_epochs_is_no_long_pause(script, epochs, validation_ms):
+    code = EPOCHS.replace("epoch % {period} == 0", "True").format(workers=0).replace("range(epochs)", epochs)
+    code = code.replace("sleep(5)", "sleep(0)").replace("sleep(3)", "sleep(0)")
+    outcome = script(STEP + code, **DIAGNOSED, measure={"timeout_seconds": 100})
+    assert outcome.status == "ok" and "long_pause" not in outcome.flags
+    assert outcome.figures.get("validation_ms", 0) == pytest.approx(validation_ms, rel=0.2)
+    assert "step_tflop" in outcome.figures or "iter" in epochs  # the last probe's, so the script was still running

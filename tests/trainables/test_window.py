@@ -60,6 +60,18 @@ def test_short_epochs_are_measured_whole(workers, epoch, extra):
     assert estimate(run, 2, Rhythm(workers, epoch), True, True).step_s == pytest.approx(np.mean(seconds))
 
 
+@given(st.integers(5, 40), st.integers(0, 39), st.integers(0, 39), st.floats(0.2, 5))
+def test_a_pause_that_no_loader_explains_is_counted_in_its_true_share(period, phase, extra, pause):
+    seconds = 0.01 + pause * (np.arange(2 + 2 * period + extra) % period == phase % period)
+    window = estimate(steps(seconds), 2, Rhythm(), False, False)
+    assert window.step_s == pytest.approx(0.01 + pause / period)
+
+
+def test_long_steps_that_come_by_chance_leave_the_window_whole():
+    seconds = 0.01 + np.isin(np.arange(100), (30, 37, 80))
+    assert len(estimate(steps(seconds), 2, Rhythm(), False, False).index) == 98
+
+
 def test_the_margin_holds_for_correlated_steps():
     random, covered = np.random.default_rng(0), 0
     for _ in range(300):

@@ -1,6 +1,7 @@
 """Brings on what the timed window did not meet: an epoch's end, and what comes every so many steps or epochs."""
 
 import contextlib
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -75,9 +76,16 @@ class Occasional:
 
     def _after_epochs(self, figures: dict[str, Any]) -> Generator[None, None, None]:
         """The first is cold, and what does not come again has no known period."""
+        epoch, has_other = figures["epoch_steps"], not figures["whole_epochs"]
+        to_come = figures.get("run_steps", math.inf) / epoch - self._run.iterations.steps // epoch
+        if to_come <= 1:  # ending the last would end the script
+            return
         first = yield from self._turn(self._end)
         tests = [each for each, read in first.readings.items() if each not in self._of_steps and len(read) == 1]
         if not (tests or _beyond(first.seconds, Counter())):
+            return
+        if to_come <= 2:
+            self._owe({} if tests or first.is_cold else _beyond(first.seconds, Counter()), epoch, has_other)
             return
         second = last = yield from self._turn(self._end)
         cycles = periodic.cycles({each: first.readings[each] for each in tests}, second.readings)
@@ -85,7 +93,6 @@ class Occasional:
         if second.is_cold or not all(cycle.ago for cycle in cycles.values()):
             last = yield from self._turn(self._end, dict.fromkeys(cycles, False))
             self._filling_s += second.is_cold * (first.seconds["validation"] + second.seconds["validation"])
-        epoch, has_other = figures["epoch_steps"], not figures["whole_epochs"]
         again = {kind: last.seconds[kind] for kind in _beyond(first.seconds, Counter())}
         self._owe(_beyond(again, Counter()), epoch, has_other)
         for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, self._end)).items():
@@ -142,6 +149,7 @@ class Occasional:
         seconds = max(_PATIENCE_SECONDS, _PATIENCE_SHARE * min(job.budget_s, job.measure.timeout_seconds))
         last = replace(report, final=True, flags=[*report.flags, "long_pause"])
         timer = threading.Timer(seconds + 8 * report.figures["step_ms"] / 1000, self._run.send, [last])
+        timer.daemon = True  # the script may end
         timer.start()
         try:
             yield

@@ -4,6 +4,7 @@ A tracer moves the counter just before the test, and moves it back just after.
 """
 
 import ast
+import atexit
 import contextlib
 import dis
 import functools
@@ -150,6 +151,7 @@ def traced(outcomes: Mapping[Test, bool], is_compiled: bool) -> Iterator[Reading
             for frame in (each for each in loops.frames() if _may_test(each.f_code)):
                 frame.f_trace = tracer.trace
                 undo.callback(setattr, frame, "f_trace", None)
+            atexit.register(sys.settrace, None)  # the script may end
             sys.settrace(tracer.trace)
             undo.callback(sys.settrace, None)
         yield tracer.readings

@@ -122,9 +122,9 @@ def has_short_epochs(steps: Steps, start: int, rhythm: Rhythm, starved: bool, mi
 
 
 def estimate(steps: Steps, start: int, rhythm: Rhythm, starved: bool, short: bool) -> Window | None:
-    """The rate over the steps from `start`: of whole epochs if there are any, else of whole rounds."""
+    """The rate over the steps from `start`: of whole epochs if there are any, else of whole rounds or periods."""
     bounds = start + np.flatnonzero(steps.first[start:])
-    size = rhythm.round if starved and rhythm.round else 1
+    size = rhythm.round if starved and rhythm.round else 1 if len(bounds) else _period(steps.busy[start:])
     pieces = []
     for begin, end in zip([start, *(bounds + 1)], [*bounds, len(steps.seconds)], strict=True):
         pieces.append(np.arange(begin, begin + (end - begin) // size * size))
@@ -146,6 +146,18 @@ def estimate(steps: Steps, start: int, rhythm: Rhythm, starved: bool, short: boo
         return None
     seconds, samples = float(steps.seconds[index].sum()), float(steps.samples[index].mean())
     return Window(index, seconds, step_s, restart_s, samples, margin, len(bounds) >= 2)
+
+
+def _period(busy: np.ndarray) -> int:
+    """Of long steps that come regularly, as after each rollout, or at epochs that no loader shows. Else 1."""
+    if len(busy) < 2:
+        return 1
+    is_long = busy > max(4 * np.median(busy), 0.3 * np.sort(busy)[-2])
+    if len(at := np.flatnonzero(is_long)) < 2 or busy[at].sum() < 0.1 * busy.sum():
+        return 1
+    period = int(np.bincount(np.diff(at)).argmax())
+    due = is_long[np.bincount(at % period).argmax() :: period]
+    return period if len(due) > 1 and due.all() else 1
 
 
 def restart_share(steps: Steps, inner: np.ndarray, rhythm: Rhythm) -> float:
