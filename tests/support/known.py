@@ -63,6 +63,7 @@ def sleepy(
     first_s=0.0,
     slow_steps=1,
     tenth_s=0.0,
+    drift_s=0.0,
     exchange_s=0.0,
     straggle_s=0.0,
     leak_mib=0,
@@ -83,7 +84,8 @@ def sleepy(
         if exchange_s and not call:
             model.register_comm_hook(None, slow_exchange)
         kept.append(torch.ones(leak_mib << 18)) if leak_mib else None
-        time.sleep(step_s + first_s * (call < slow_steps) + tenth_s * (call % 10 == 9) + straggle_s * rank())
+        more = first_s * (call < slow_steps) + tenth_s * (call % 10 == 9) + drift_s * call
+        time.sleep(step_s + more + straggle_s * rank())
         return model(batch[0]).square().mean()
 
     return Workload(nn.Linear(4, 1), Slow(samples, sample_s, start_s, decode_s), loss)

@@ -62,6 +62,7 @@ def build(tag, gate, busy=False):
 @pytest.fixture(scope="module")
 def cluster():
     head = SMALL | {"resources": {"accelerator_type:OLD": 1}, "include_dashboard": True, "dashboard_port": free_port()}
+    head["dashboard_agent_listen_port"] = free_port()  # the default may be taken by another test's Ray
     cluster = Cluster(initialize_head=True, head_node_args=head)
     cluster.add_node(**SMALL, resources={"accelerator_type:NEW": 1})
     yield cluster

@@ -117,6 +117,7 @@ def test_an_install_without_bytecode_is_compiled_once_and_elsewhere(script, tmp_
     cache = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(sys, "pycache_prefix", str(cache / "empty"))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.delenv("PYTHONPYCACHEPREFIX", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     (tmp_path / "helper.py").write_text("")
     with contextlib.closing(Node()) as node:

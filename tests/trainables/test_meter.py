@@ -83,7 +83,7 @@ def test_two_ranks_count_the_samples_of_both(trial):
 
 
 def test_a_rate_that_never_settles_is_flagged(trial):
-    assert "unsteady" in trial("sleepy", {"tenth_s": 0.1}, measure={"tolerance": 1e-6}).flags
+    assert "unsteady" in trial("sleepy", {"drift_s": 0.001}, measure={"tolerance": 1e-6}).flags
 
 
 def test_more_workers_than_cores_runs_and_is_flagged(trial):
