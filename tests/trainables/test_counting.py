@@ -42,6 +42,20 @@ def test_a_stream_without_a_length(script):
     assert "probes_failed" not in outcome.flags and outcome.figures["epoch_samples"] is None
 
 
+def test_an_agents_choices_are_no_batches_given_up(script):
+    outcome = script(
+        """
+        optimizer = sgd(model := Net())
+        while True:
+            action = model(torch.rand(1, 4)).argmax()
+            model(torch.rand(4, 4)).mean().backward()
+            optimizer.step()
+        """
+    )
+    assert_rate(outcome, 4 / 0.04)
+    assert "skipped_batches" not in outcome.flags
+
+
 def test_validation_under_autocast_is_no_training(script):
     outcome = script(
         """

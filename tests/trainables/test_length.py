@@ -23,6 +23,7 @@ LOOPS = {
         3500,
     ),
     "a step in every second turn": ("for at in range(900):\n if at % 2: step(torch.rand(4, 4))", 450),
+    "steps that begin late": ("for at in range(900):\n if at > 300 and at % 3 == 0: step(torch.rand(4, 4))", 199),
     "a switch that is off": ("for x in batches:\n step(x)\n if not epochs: break", 1000),
     "a scheduler": (
         "plan = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 555)\nwhile 1: step(torch.rand(4, 4)), plan.step()",

@@ -98,7 +98,8 @@ class Ledger:
         backwards, training = self._backwards, self._iterations.training
         self._backwards, self._applied, self._sentinel = [], 0, None
         if self._calls:
-            self._calls, self.has_waste = [], self.has_waste or len(backwards) > 0
+            is_acting = self.by_inputs and 2 * _most_rows(self._calls) < max(map(_most_rows, backwards), default=0)
+            self._calls, self.has_waste = [], self.has_waste or (len(backwards) > 0 and not is_acting)
         if len(training) == 1 and len(backwards) == len(unspent := training[0].unspent) and not self.by_inputs:
             sizes = unspent.copy()  # the usual step
             unspent.clear()
@@ -218,3 +219,8 @@ def _rows(model: Counted, shape: Any, stated: int) -> int:
     if len(shape) > 1 and shape[1] == stated != shape[0] and not model.time_major:
         return int(shape[1])
     return int(shape[model.batch_dim if len(shape) > 1 else 0])
+
+
+def _most_rows(calls: list[Call]) -> int:
+    """Far fewer than a batch has are no batch that was given up: an agent chooses its action so."""
+    return max((call[1][0] for call in calls if call[1]), default=0)

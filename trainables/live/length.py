@@ -112,8 +112,9 @@ class Length:
             raise Unknown
         current, rounds = self._run.iterations.current, math.prod(len(loop.items()) for loop in outer)
         if inner.at() is not None and self._early is not None:
-            steps = (self._run.iterations.steps - _EARLY_STEP) / (_position(nest) - self._early)
-            return round(rounds * len(inner.items()) * steps), rounds
+            taken, position = self._run.iterations.steps, _position(nest)  # the first turns may have had no steps
+            pace = (taken - _EARLY_STEP) / (position - self._early)
+            return taken + math.floor(round((rounds * len(inner.items()) - 1 - position) * pace, 6)), rounds
         if current and epoch_steps and len(inner.items()) == current.length:
             return round(rounds * epoch_steps), rounds
         raise Unknown
