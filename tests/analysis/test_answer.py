@@ -7,7 +7,7 @@ import pytest
 
 from scalesweep.analysis import effects, scaling
 from scalesweep.analysis.diagnosis.flags import FLAGS, SLOWER
-from scalesweep.analysis.report.answer import answer
+from scalesweep.analysis.report.answer import answer, with_pauses
 from scalesweep.analysis.stats.summary import summarize
 from scalesweep.sweeps.config import spec
 from support import made_up
@@ -157,6 +157,12 @@ def test_unsteady_is_raised_only_where_it_could_change_the_answer(second, margin
 def test_the_rate_with_its_pauses_is_given_beside_the_steady_one():
     found = answered(trials([1000], checkpoint_ms=8.0, validation_ms=24.0))
     assert "500 samples/s" in found["In all"] and "38% goes to validation and 12% goes to check" in found["In all"]
+
+
+def test_it_follows_the_rate_that_the_answer_gives_and_counts_all_occasional_work():
+    point = {"step_ms": 30.0, "validation_ms": float("nan"), "checkpoint_ms": float("nan"), "between_epochs_ms": 10.0}
+    said = "You will get 600 samples/s, since of the time 25% goes to other occasional work."
+    assert with_pauses(point, 800) == {"In all": said}
 
 
 def test_a_label_names_no_axis_that_was_never_set():

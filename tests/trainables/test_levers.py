@@ -106,12 +106,12 @@ def test_a_frozen_convolution_takes_channels_last(script):
         channels_last=True,
     )
     assert outcome.figures["channels_last"] and "no_effect:channels_last" not in outcome.flags
-    assert outcome.figures["inert_axes"] == "gpu_images,pad_lengths"
+    assert outcome.figures["inert_axes"] == "pad_lengths"
 
 
 def test_a_trial_says_which_levers_have_nothing_to_act_on(script):
     inert = script("torch.optim.SGD = torch.optim.Rprop; train()").figures["inert_axes"]
-    assert set(inert.split(",")) == {"channels_last", "cudnn_benchmark", "fused_optimizer", "gpu_images", "pad_lengths"}
+    assert set(inert.split(",")) == {"channels_last", "cudnn_benchmark", "fused_optimizer", "pad_lengths"}
 
 
 def test_a_scripts_own_choices_can_be_turned_off(script):
