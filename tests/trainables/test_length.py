@@ -55,6 +55,7 @@ LOOPS = {
         None,
     ),
     "a count of epochs": ("e = 0\nwhile (e := e + 1) < 9:\n for x in batches: step(x)", None),
+    "an assignment": ("e = 0\nwhile (e := e + 1) < 9:\n for x in batches:\n  step(x)\n  assert e == 1", None),
     "patience": ("bad = 0\nfor n in range(900):\n step(torch.rand(4, 4))\n if n > 800 or bad > 3: break", None),
     "the clock": ("for n in range(900):\n step(torch.rand(4, 4))\n if time.time() < 0: break", None),
     "phases": ("for e in range(9):\n for phase in ('train', 'val'):\n  for x in batches: step(x)", None),

@@ -77,8 +77,9 @@ def called(expression: Any) -> str:
 
 def value(expression: Any, frame: FrameType) -> Any:
     """Raises Unknown if working it out might change something."""
-    if any(isinstance(each, ast.Call) and called(each) not in _PURE for each in ast.walk(expression)):
-        raise Unknown
+    for each in ast.walk(expression):
+        if isinstance(each, ast.NamedExpr) or (isinstance(each, ast.Call) and called(each) not in _PURE):
+            raise Unknown
     return eval(ast.unparse(expression), frame.f_globals, frame.f_locals)
 
 
