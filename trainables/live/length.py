@@ -105,7 +105,8 @@ class Length:
     def _to_the_end(self, nest: list[_Loop], epoch_steps: float | None) -> tuple[int, int]:
         """The steps if nothing breaks off, and how often the innermost loop is then run."""
         *outer, inner = nest
-        inside = loops.frames()[loops.frames().index(nest[0].frame) :]
+        frames = loops.frames()
+        inside = frames[frames.index(nest[0].frame) :]
         if any(origins.owner(each.f_code.co_filename) not in _AROUND_A_STEP for each in inside):
             raise Unknown  # a library may have a loop of its own
         if any(loop.at() is None for loop in outer):
@@ -140,11 +141,13 @@ class Length:
                 return math.inf
             raise Unknown
         pace, rest = divmod(gap - early, steps - _EARLY_STEP)
-        if not rest and gap / pace > 0 and isinstance(test.ops[0], ast.Eq if wanted else ast.NotEq):
-            return math.inf  # it is past, as `step == 0` is
-        if rest or gap / pace > 0:
+        if rest:
             raise Unknown
-        return steps + math.ceil(-gap / pace)
+        if gap / pace <= 0:
+            return steps + math.ceil(-gap / pace)
+        if isinstance(test.ops[0], ast.Eq if wanted else ast.NotEq):
+            return math.inf  # it is past, as `step == 0` is
+        raise Unknown
 
     def _never(self, test: Any, frame: FrameType, wanted: bool) -> bool:
         with contextlib.suppress(Exception):

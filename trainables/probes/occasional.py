@@ -81,19 +81,19 @@ class Occasional:
         if to_come <= 1:  # ending the last would end the script
             return
         first = yield from self._turn(self._end)
-        tests = [each for each, read in first.readings.items() if each not in self._of_steps and len(read) == 1]
-        if not (tests or _beyond(first.seconds, Counter())):
+        tests, cold = self._of_epochs(first), _beyond(first.seconds, Counter())
+        if not (tests or cold):
             return
         if to_come <= 2:
-            self._owe({} if tests or first.is_cold else _beyond(first.seconds, Counter()), epoch, has_other)
+            self._owe({} if tests or first.is_cold else cold, epoch, has_other)
             return
         second = last = yield from self._turn(self._end)
-        cycles = periodic.cycles({each: first.readings[each] for each in tests}, second.readings)
+        cycles = periodic.cycles(tests, second.readings)
         cycles = {test: cycle for test, cycle in cycles.items() if cycle.length > 1}
         if second.is_cold or not all(cycle.ago for cycle in cycles.values()):
             last = yield from self._turn(self._end, dict.fromkeys(cycles, False))
             self._filling_s += second.is_cold * (first.seconds["validation"] + second.seconds["validation"])
-        again = {kind: last.seconds[kind] for kind in _beyond(first.seconds, Counter())}
+        again = {kind: last.seconds[kind] for kind in cold}
         self._owe(_beyond(again, Counter()), epoch, has_other)
         for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, self._end)).items():
             self._owe(seconds, cycle.length * epoch, has_other)
@@ -102,7 +102,7 @@ class Occasional:
         """Short epochs without a loader. The first lap is only the rest of one."""
         lap = partial(Lap, self._run, self._length.epochs_begun)
         first = yield from self._turn(lap)
-        tests = {each: read for each, read in first.readings.items() if each not in self._of_steps and len(read) == 1}
+        tests = self._of_epochs(first)
         if not tests and "run_steps" in figures:
             return
         last = yield from self._turn(lap)
@@ -114,6 +114,10 @@ class Occasional:
             last = yield from self._turn(lap, dict.fromkeys(cycles, False))
         for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, lap)).items():
             self._owe(seconds, cycle.length * last.steps, has_other=(cycle.ago - since) % cycle.length >= window)
+
+    def _of_epochs(self, turn: Turn) -> periodic.Readings:
+        """The tests that an epoch's end makes once, and that the steps do not make."""
+        return {each: read for each, read in turn.readings.items() if each not in self._of_steps and len(read) == 1}
 
     def _brought_on(
         self, cycles: Mapping[Test, Cycle], usual: Any, make: Callable[[], Turn]

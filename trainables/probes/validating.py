@@ -2,12 +2,11 @@
 
 import ast
 import contextlib
-import sys
-import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from scalesweep.trainables.hooks.patcher import Patches
+from scalesweep.trainables.live import loops
 from scalesweep.trainables.live.iterations import Iteration, Iterations
 from scalesweep.trainables.probes.sampler import Frame, Stack
 from scalesweep.trainables.training.origins import OURS, owner, syntax
@@ -57,8 +56,7 @@ class Validating:
 
 
 def _here() -> Stack:
-    frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())][::-1]
-    named = [Frame(code.co_filename, line, code.co_name) for code, line in frames]
+    named = [Frame(each.f_code.co_filename, each.f_lineno, each.f_code.co_name) for each in loops.frames()]
     return tuple(frame for frame in named if owner(frame.file) not in (OURS, "torch"))
 
 
