@@ -6,7 +6,7 @@ import torchvision
 from torch import nn
 
 from scalesweep.trainables.training.model import Layer, Order
-from support.applying import DEVICES, applied, run
+from support.applying import DEVICES, applied, run, same
 
 
 def resnet(device, width=64):
@@ -155,3 +155,19 @@ for step in range(3):
 @pytest.mark.parametrize("spread", [0.05, 0.1, 0.2])
 def test_the_rounding_inside_attention_is_rounding_too(spread, device):
     assert not run(ALIKE.replace("SPREAD", str(spread)), {"precision": "bf16"}, device).why("precision")
+
+
+SELF_COMPILED = """
+model = torch.compile(nn.Sequential(nn.Linear(8, 64), nn.Dropout(0.5), nn.Linear(64, 1)).to(device))
+optimizer, result = torch.optim.SGD(model.parameters(), 0.01), []
+for step in range(12):
+    optimizer.zero_grad()
+    (loss := model(torch.randn(16, 8).to(device)).square().mean()).backward()
+    optimizer.step()
+    result.append(loss.item())
+"""
+
+
+@pytest.mark.gpu
+def test_graphs_are_held_to_the_dropout_of_a_model_that_the_script_has_compiled():
+    assert same(SELF_COMPILED, {"cuda_graphs": True}, "cuda").share("cuda_graphs") > 0.5

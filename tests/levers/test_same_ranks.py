@@ -136,7 +136,7 @@ def ranks(request, tmp_path_factory):
         variables = {
             "NCCL_HOSTID": str(rank),
             "NCCL_IB_DISABLE": "1",
-            "PYTHONPATH": f"{HERE.parent}:{HERE}/site-packages",
+            "PYTHONPATH": f"{HERE.parent}:{os.environ['PYTHONPATH']}",
         }
         variables |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
         command = [sys.executable, "-m", "support.ranks", request.param, folder / "meeting", str(rank)]

@@ -98,14 +98,12 @@ class Step:
         self._run(layers, arguments=other)
         found = self._run(layers)
         drawing = [*eager, *(layer.like for layer in layers if layer.like and layer.axis in self.model.tally.acting)]
-        # A graph runs the very same kernels, so its yardstick is only the same pass once more.
-        rounding = functools.partial(Operators, bits if is_compiled else None, draws=True)
+        if not is_compiled:  # a graph runs the very same kernels, those too that the script has compiled
+            return self._require_all_alike(self._run(drawing), found, self._run(drawing))
+        rounding = functools.partial(Operators, bits, draws=True)
         own, usual = self._run(drawing, Operators(draws=True)), self._run(drawing, rounding())
-        try:
+        with contextlib.suppress(StepAside):
             return self._require_all_alike(own, found, usual)
-        except StepAside:
-            if not is_compiled:
-                raise
         # The compiler may lay a tensor out anew, and so give it other dropout masks, as another seed would.
         return self._require_all_alike(own, found, self._run(drawing, rounding(), reseed=True))
 
