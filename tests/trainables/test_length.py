@@ -161,6 +161,25 @@ def test_but_not_what_the_step_holds_already_or_what_never_comes(script, test):
     assert outcome.status == "ok" and "between_epochs_ms" not in outcome.figures
 
 
+@pytest.mark.parametrize("later", ["", "if step % 1000 == 0: pass"])
+def test_no_tracer_slows_a_validation_while_it_is_timed(script, later):
+    code = """
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        model.register_forward_hook(lambda *_: time.sleep(0.04 if sys.gettrace() else 0.02))
+        for step in range(1, 5000):
+            model(torch.ones(8, 4)).sum().backward()
+            optimizer.step()
+            if step % 500 == 0:
+                model.eval()
+                with torch.no_grad():
+                    [model(torch.ones(8, 4)) for _ in range(20)]
+                model.train()
+            LATER
+    """
+    assert_figures(script(code.replace("LATER", later), **DIAGNOSED), validation_ms=20 * 20 / 500)
+
+
 def test_work_that_takes_too_long_is_left_out_and_flagged(script):
     code = "for at in range(1, 9000):\n step(torch.rand(4, 4))\n while at % 5000 == 0: __import__('signal').pause()"
     outcome = script(STEP + code, measure={"timeout_seconds": 100}, **DIAGNOSED)

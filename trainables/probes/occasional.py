@@ -62,7 +62,8 @@ class Occasional:
     def _every_few_steps(self, figures: dict[str, Any]) -> Generator[None, None, None]:
         if not (first := (yield from self._turn(self._step))).readings:
             return
-        second, window, epoch = (yield from self._turn(self._step)), figures["window_steps"], figures["epoch_steps"]
+        second = yield from self._turn(self._step, dict.fromkeys(first.readings))
+        window, epoch = figures["window_steps"], figures["epoch_steps"]
         since, self._of_steps = self._run.iterations.steps - self._window_end, first.readings
         cycles = {
             test: cycle
@@ -87,7 +88,7 @@ class Occasional:
         if to_come <= 2:
             self._owe({} if tests or first.is_cold else cold, epoch, has_other)
             return
-        second = last = yield from self._turn(self._end)
+        second = last = yield from self._turn(self._end, dict.fromkeys(tests))
         cycles = periodic.cycles(tests, second.readings)
         cycles = {test: cycle for test, cycle in cycles.items() if cycle.length > 1}
         if second.is_cold or not all(cycle.ago for cycle in cycles.values()):
@@ -105,7 +106,7 @@ class Occasional:
         tests = self._of_epochs(first)
         if not tests and "run_steps" in figures:
             return
-        last = yield from self._turn(lap)
+        last = yield from self._turn(lap, dict.fromkeys(tests))
         yield {} if "run_steps" in figures else self._length.given_epoch(last.steps)
         since, window = self._length.epochs_begun() - self._epochs, figures["window_steps"] / last.steps
         cycles = periodic.cycles(tests, last.readings)
@@ -139,11 +140,9 @@ class Occasional:
         """Without `has_other`, the step's own time holds that kind already."""
         self._owed.update({kind: each / steps for kind, each in seconds.items() if has_other or kind != OTHER})
 
-    def _turn(
-        self, make: Callable[[], Kind], outcomes: Mapping[Test, bool] | None = None
-    ) -> Generator[None, None, Kind]:
+    def _turn(self, make: Callable[[], Kind], outcomes: periodic.Outcomes | None = None) -> Generator[None, None, Kind]:
         with self._impatiently():
-            yield from (turn := make()).take(outcomes or {})
+            yield from (turn := make()).take(outcomes)
         return turn
 
     @contextlib.contextmanager

@@ -45,6 +45,7 @@ class Reading(NamedTuple):
 
 
 Readings = dict[Test, list[Reading]]
+Outcomes = Mapping[Test, bool | None]  # one with None is only read
 
 
 class Cycle(NamedTuple):
@@ -115,9 +116,9 @@ def _variable(count: Any) -> Any:
 
 
 class _Tracer:
-    def __init__(self, outcomes: Mapping[Test, bool], is_compiled: bool) -> None:
+    def __init__(self, outcomes: Outcomes | None, is_compiled: bool) -> None:
         self.readings: Readings = defaultdict(list)
-        self._outcomes = dict(outcomes)  # each is brought about once
+        self._outcomes, self._reads_all = dict(outcomes or {}), outcomes is None  # each is brought about once
         self._moved: dict[FrameType, list[tuple[Any, int]]] = defaultdict(list)
         # Or the compiler would trace the tracer.
         self.trace: Callable[..., Any] = torch.compiler.disable(self._trace) if is_compiled else self._trace
@@ -127,6 +128,9 @@ class _Tracer:
             return None
         for variable, amount in self._moved.pop(frame, ()):
             _add(variable, frame, -amount)
+        if not (self._reads_all or self._outcomes or self._moved):
+            sys.settrace(None)
+            return None
         for test in _tests(frame.f_code.co_filename).get(frame.f_lineno, ()) if event == "line" else ():
             with contextlib.suppress(Exception):  # it reads the script's own objects, which may raise anything
                 self._meet(test, frame)
@@ -135,19 +139,22 @@ class _Tracer:
     def _meet(self, test: Test, frame: FrameType) -> None:
         if (reading := _read(test, frame)) not in self.readings[test]:
             self.readings[test].append(reading)
-        if test in self._outcomes:
+        if (outcome := self._outcomes.pop(test, None)) is not None:
             missing = -reading.since % reading.period
-            amount = missing if self._outcomes.pop(test) else int(not missing)
+            amount = missing if outcome else int(not missing)
             _add(variable := _variable(test.count), frame, amount)
             self._moved[frame].append((variable, amount))
 
 
 @contextlib.contextmanager
-def traced(outcomes: Mapping[Test, bool], is_compiled: bool) -> Iterator[Readings]:
-    """Under a debugger or another tracer, no test is met."""
+def traced(outcomes: Outcomes | None, is_compiled: bool) -> Iterator[Readings]:
+    """Tracing slows what is being timed, so it ends once the given tests have been met. With None it reads them all.
+
+    Under a debugger or another tracer, no test is met.
+    """
     tracer = _Tracer(outcomes, is_compiled)
     with contextlib.ExitStack() as undo:
-        if sys.gettrace() is None:
+        if sys.gettrace() is None and (outcomes is None or outcomes):
             for frame in (each for each in loops.frames() if _may_test(each.f_code)):
                 frame.f_trace = tracer.trace
                 undo.callback(setattr, frame, "f_trace", None)
@@ -155,3 +162,12 @@ def traced(outcomes: Mapping[Test, bool], is_compiled: bool) -> Iterator[Reading
             sys.settrace(tracer.trace)
             undo.callback(sys.settrace, None)
         yield tracer.readings
+
+
+def untraced(call: Callable[..., Any], *args: Any) -> Any:
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        return call(*args)
+    finally:
+        sys.settrace(tracer)

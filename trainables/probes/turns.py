@@ -2,8 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from typing import Any
+
+import torch
 
 from scalesweep.trainables.hooks import saves
 from scalesweep.trainables.hooks.patcher import Function, Patches
@@ -12,10 +14,15 @@ from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import Tap
 from scalesweep.trainables.probes import periodic
 from scalesweep.trainables.timing.clock import Mark
+from scalesweep.trainables.training.model import Model
 
 OTHER = "between_epochs"
 _VALIDATION_SECONDS = 1  # after which the rest of a validation's loader is left out, and costed at the same pace
 _PATIENCE = 4  # steps in which the loader must be asked for a batch
+
+
+def _evaluated(enter: Function, *args: Any) -> Any:
+    return enter(*args) if torch.is_grad_enabled() else periodic.untraced(enter, *args)
 
 
 class Turn:
@@ -28,12 +35,13 @@ class Turn:
         self._began = self._left_out_s = 0.0
         self._marks: list[Mark] = []  # around the step; or of the epoch's end, and of the next one's first fetch
 
-    def take(self, outcomes: Mapping[periodic.Test, bool]) -> Generator[None, None, None]:
+    def take(self, outcomes: periodic.Outcomes | None) -> Generator[None, None, None]:
         run, clock, cold_passes = self._run, self._run.clock, self._run.training.tally.cold_passes
         saves.finish()  # the steps until it is due would have given it time
         run.iterations.pauses.clear()
         with Patches() as patches, periodic.traced(outcomes, run.counting.is_compiled) as self.readings:
             patches.around(Tap, "__next__")(self._next)
+            patches.around(Model, "enter")(_evaluated)
             if not run.iterations.evaluates_at_each_step():  # nor will the next turn's validation make it seem so
                 patches.set(run.iterations, "last_eval_step", run.iterations.last_eval_step)
             yield from self._until_over()
@@ -66,7 +74,7 @@ class Turn:
         if ends:
             record.exhausted = True
             raise StopIteration
-        return original(tap)
+        return periodic.untraced(original, tap)
 
     def _is_enough(self, tap: Tap) -> bool:
         """Workers deliver in rounds, of which the first also pays for their start."""
