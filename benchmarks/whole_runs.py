@@ -1,14 +1,14 @@
-"""Does a recipe hold to a run's end? python benchmarks/whole_runs.py FOLDER OUT [SCRIPT...] [--budget 3m]
+"""Does a recipe hold to a run's end? python benchmarks/whole_runs.py FOLDER OUT [SCRIPT...]
 
-Each script is tuned, and then run under `apply` and as it is, by stopwatch. Two more plain runs, from other seeds, show
-how far its final figure moves by chance. Those run first, side by side, since they are not timed.
-Each run has an empty compiler's cache, as the tuning had.
+OUT is what tuning.py has just written on this machine. A shortened run of each script is made under `apply` and as it
+is, by stopwatch, each with an empty compiler's cache. More plain runs, from other seeds, show how far its final figure
+moves by chance. Those run first, side by side, since they are not timed.
 """
 
 import argparse
-import contextlib
 import json
 import os
+import pty
 import re
 import signal
 import subprocess
@@ -17,68 +17,60 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-SCALESWEEP = [sys.executable, "-m", "scalesweep.sweeps"]
-# The folder, the command, the epochs that are run and the option for them, its option for a seed, and its final figure.
-# The GPTs count steps. cifar100 has neither option, and is ended at that line.
-SCRIPTS = {
-    "mnist": ("examples/mnist", "main.py", 4, "--epochs {epochs}", "--seed", r"Accuracy: (\d+)/"),
-    "lstm": (
-        *("examples/word_language_model", "main.py --accel"),
-        *(2, "--epochs {epochs} --save {seed}.pt", "--seed", r"test ppl +([\d.]+)"),
-    ),
-    "vae": ("examples/vae", "main.py", 4, "--epochs {epochs}", "--seed", r"Test set loss: ([\d.]+)"),
-    "mingpt": (
-        *("minGPT", "chargpt.py"),
-        *(1000, "--trainer.max_iters={epochs} --system.seed={seed}", "", r"train loss ([\d.]+)"),
-    ),
-    "nanogpt": (
-        *("nanoGPT", "train.py config/train_shakespeare_char.py"),
-        *(1000, "--max_iters={epochs}", "", r"val loss ([\d.]+)"),
-    ),
-    "cifar100": (
-        *("cifar100", "made_up_data.py -net vgg16 -gpu"),
-        *(8, "", "", r"Epoch: 8, Average loss: ([\d.]+, Acc\w+: [\d.]+)"),
-    ),
+import pandas as pd
+from public_scripts import MODERN, SCRIPTS
+
+from scalesweep.analysis.stats.runs import Length
+from scalesweep.sweeps.planners.tune import promise
+from scalesweep.trainables.vocabulary.recipe import Recipe
+
+
+class Short(NamedTuple):
+    length: Length
+    figure: str  # the last of these is its result
+    options: str = ""  # that set the length and the seed
+    until: str = ""  # without such options, it is ended at this line
+
+
+RUNS = {
+    "mnist": Short(Length(epochs=3), r"Accuracy: (\d+)/", "--epochs 3 --seed {seed}"),
+    "vae": Short(Length(epochs=3), r"Test set loss: ([\d.]+)", "--epochs 3 --seed {seed}"),
+    "lstm": Short(Length(epochs=2), r"test ppl +([\d.]+)", "--epochs 2 --save {seed}.pt --seed {seed}"),
+    "cifar": Short(Length(epochs=2), r"Acc: ([\d.]+)%", until="Epoch: 2"),
+    "mingpt": Short(Length(steps=1000), r"train loss ([\d.]+)", "--trainer.max_iters=1000 --system.seed={seed}"),
+    "nanogpt": Short(Length(steps=1001), r"val loss ([\d.]+)", "--max_iters=1000"),
+    "cifar100": Short(Length(epochs=4), r"Accuracy: ([\d.]+)", until="Test set: Epoch: 4"),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 parser.add_argument("out", type=Path)
-parser.add_argument("scripts", nargs="*", default=SCRIPTS)
-parser.add_argument("--budget", default="5m")
+parser.add_argument("scripts", nargs="*", default=RUNS)
 parser.add_argument("--seeds", type=int, default=3, help="of the plain script")
 options = parser.parse_intermixed_args()
-options.out.mkdir(exist_ok=True)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would pass on ignoring it
-
-
-@contextlib.contextmanager
-def cold():
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        yield os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+_, terminal = pty.openpty()  # cifar asks for its width
 
 
 def train(name, seed, *launcher):
     """Its final figure, its seconds, and what `apply` said."""
-    folder, command, epochs, shorter, seeding, figure = SCRIPTS[name]
-    words = [
-        *launcher,
-        "python",
-        "-u",
-        *f"{command} {shorter.format(seed=seed, epochs=epochs)}".split(),
-        *([seeding, str(seed)] if seeding else []),
-    ]
+    script, short = (SCRIPTS | MODERN)[name], RUNS[name]
+    words = [*launcher, "python", "-u", *f"{script.arguments()} {short.options.format(seed=seed)}".split()]
+    how = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     began, lines, seconds = time.monotonic(), [], None
-    how = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    with cold() as variables, subprocess.Popen(words, cwd=options.folder / folder, env=variables, **how) as run:
-        for line in run.stdout:
-            lines.append(line)
-            if not shorter and not seconds and re.search(figure, line):
-                seconds = time.monotonic() - began
-                os.killpg(run.pid, signal.SIGINT) if not launcher else run.send_signal(signal.SIGINT)
-    found = re.findall(figure, "".join(lines)) or ["".join(lines[-20:])]
-    return found[-1], seconds or time.monotonic() - began, "".join(line for line in lines if "scalesweep: " in line)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        how |= {"env": os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}, "start_new_session": True}
+        with subprocess.Popen(words, cwd=options.folder / script.folder, **how) as run:
+            for line in run.stdout:
+                lines += [line] * (not seconds or "scalesweep: " in line)
+                if short.until and not seconds and short.until in line:
+                    seconds = time.monotonic() - began
+                    run.send_signal(signal.SIGINT) if launcher else os.killpg(run.pid, signal.SIGINT)
+        seconds = seconds or time.monotonic() - began
+    found = re.findall(short.figure, "".join(lines)) or ["".join(lines[-20:])]
+    return found[-1], seconds, "".join(line for line in lines if "scalesweep: " in line)
 
 
 with ThreadPoolExecutor() as pool:
@@ -86,29 +78,16 @@ with ThreadPoolExecutor() as pool:
         name: [pool.submit(train, name, seed) for seed in range(2, 1 + options.seeds)] for name in options.scripts
     }
 for name in options.scripts:
-    folder, command, epochs, shorter, *_ = SCRIPTS[name]
-    out, began = options.out.absolute() / name, time.monotonic()
-    how = ["--out", out, "--budget", options.budget, "--mlflow", options.out.absolute() / "mlflow.db"]
-    tune = [
-        *SCALESWEEP,
-        "tune",
-        *how,
-        f"--set=name={name}",
-        f"--{'steps' if 'max_iters' in shorter else 'epochs'}={epochs}",
-        "--",
-        "python",
-        *command.split(),
-    ]
-    with cold() as variables:
-        subprocess.run(tune, cwd=options.folder / folder, env=variables, check=True)
-    tune_s, recipe = time.monotonic() - began, json.loads((out / "recipe.json").read_text())
-    applied, tuned_s, said = train(name, 1, *SCALESWEEP, "apply", out, "--")
+    out = options.out.absolute() / name
+    recipe = Recipe(**json.loads((out / "recipe.json").read_text()))
+    first = pd.read_parquet(out / "trials.parquet").iloc[0]
+    promise(recipe, first.astype(object).where(first.notna(), None).to_dict(), RUNS[name].length)
+    applied, tuned_s, said = train(name, 1, sys.executable, "-m", "scalesweep.sweeps", "apply", out, "--")
     print(said, end="", flush=True)
     plain, plain_s, _ = train(name, 1)
-    others = [each.result()[0] for each in seeded[name]]
     print(
-        f"{name}: in {tune_s:.0f} s tune said {recipe['gain']:.2f}x, and that {recipe['run_s_before'] or 0:.1f} s "
-        f"would become {recipe['run_s'] or 0:.1f} s; by stopwatch {plain_s:.1f} s became {tuned_s:.1f} s, "
-        f"{plain_s / tuned_s:.2f}x; it ends at {applied}, plain seeds at {[plain, *others]}",
+        f"{name}: tune said that {recipe.run_s_before or 0:.1f} s would become {recipe.run_s or 0:.1f} s; "
+        f"by stopwatch {plain_s:.1f} s became {tuned_s:.1f} s, {plain_s / tuned_s:.2f}x; "
+        f"it ends at {applied}, plain seeds at {[plain, *(each.result()[0] for each in seeded[name])]}",
         flush=True,
     )

@@ -17,6 +17,7 @@ from scalesweep.sweeps.planners.schedule import Row
 from scalesweep.trainables.vocabulary.axes import LIVE_AXES, label
 
 WORTH = 1.05  # the least gain of one lever in its look
+SLOWEST = "compile", "cudnn_benchmark"  # either look may take minutes, and the first has more to gain
 _CLOSE = 0.8, 1.25  # gains that the host's drift could explain or hide
 _HARMS = 0.8  # on a CPU, where no wait for a card can come to hide its cost, such a lever is not tried again
 _PAUSES_DIFFER = 1.3
@@ -178,7 +179,9 @@ class Ladder:
 
 def _lateness(settings: Mapping[str, Any]) -> int:
     lever = next(iter(settings))
-    return 3 if lever in freedom.ALTERING else 2 if lever == "compile" else int(lever not in LIVE_AXES)
+    if lever in SLOWEST:
+        return 2 + SLOWEST.index(lever)
+    return 2 + len(SLOWEST) if lever in freedom.ALTERING else int(lever not in LIVE_AXES)
 
 
 def averaged(row: Row, again: Row | None) -> Row:

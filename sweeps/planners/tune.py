@@ -19,7 +19,7 @@ from scalesweep.sweeps.config import freedom, target
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.patching import patch
-from scalesweep.sweeps.planners.ladder import Candidate, Ladder, Stage, averaged, whole_rate
+from scalesweep.sweeps.planners.ladder import SLOWEST, Candidate, Ladder, Stage, averaged, whole_rate
 from scalesweep.sweeps.planners.pairs import MARGIN, PROVEN, Pairs
 from scalesweep.sweeps.planners.schedule import Row, Task
 from scalesweep.sweeps.planners.trials import OutOfTime, Trials, added_s, stepping_s
@@ -32,7 +32,7 @@ from scalesweep.trainables.vocabulary.secrets import redact
 _VERSIONS = ("python", "torch", "cuda", "cudnn")
 _START_NOISE_SECONDS = 3
 _COMPILE_SECONDS = 10  # in less, no compilation ends
-_SLOW_TO_BEGIN = ("compile", "cache", "cache_images", "cudnn_benchmark", "cuda_graphs")
+_SLOW_TO_BEGIN = (*SLOWEST, "cache", "cache_images", "cuda_graphs")
 _HUNG, _HUNG_SECONDS = 8, 30  # a look at any other lever is ended after so many usual ones, and not before these
 
 
@@ -92,7 +92,7 @@ class Tune:
             with contextlib.suppress(OutOfTime):
                 recipe.patch = yield from self._patch(recipe, first)
         rejected = self._ladder.rejected.values()
-        _time(recipe, first, self._length)
+        promise(recipe, first, self._length)
         recipe.rejected[:0] = [{"settings": each.settings, "reason": each.reason} for each in rejected]
         self.recipe = recipe
 
@@ -136,6 +136,8 @@ class Tune:
         looks = [row["trial_s"] for row in trials.rows.values() if row.get("switch_s") is not None]
         usual = min(looks, default=stepping_s(best.row)) if trials.is_live(candidate.point) else pairs.trial_s(best)
         most = trials.left_s() - proofs * pairs.least_s()
+        if proofs and candidate.change.settings.keys() & SLOWEST:
+            most -= pairs.trial_s(best)  # for the patch
         if candidate.change.settings.keys().isdisjoint(_SLOW_TO_BEGIN):
             most = min(most, max(_HUNG_SECONDS, _HUNG * usual) + pairs.trial_s(best))  # it may have to start again
         return usual, most
@@ -148,13 +150,19 @@ class Tune:
             return True
         has_gain = len(ladder.stages) > 1  # without one, time that is kept for a proof would only be left over
         (usual, most), best = self._look_s(candidate, MARGIN * has_gain), ladder.stages[-1]
+        run_s = self._stepping_s(whole_rate(best.row, ladder.stages[0].row))
+        useful = 2 * usual + _START_NOISE_SECONDS + run_s if candidate.change.settings.keys() & SLOWEST else math.inf
         how = {"role": SEARCH, "stays": True, "continues": True}
+        most = min(most, useful)  # which leaves it as it is if the run's length is NaN
         task = trials.timed(point, 0, "try", f"try {trials.name(point)}", probe=True, budget_s=most, **how)
-        if task.name not in trials.rows and most <= usual + _COMPILE_SECONDS * ("compile" in candidate.change.settings):
-            return False
-        row = yield from trials.run(task)
-        if row["status"] == "timeout" and most < self._sweep.measure.timeout_seconds:
-            return False
+        least = usual + _COMPILE_SECONDS * ("compile" in candidate.change.settings)
+        row = (yield from trials.run(task)) if task.name in trials.rows or most > least else None
+        if not row or (row["status"] == "timeout" and most < self._sweep.measure.timeout_seconds):
+            if is_futile := most == useful:
+                ladder.reject(
+                    candidate, f"It takes longer to start than all the run's steps, {digits.duration(run_s)}."
+                )
+            return is_futile
         other = (yield from self._again(best.point, candidate, row)) if ladder.is_close(row) else None
         if other and ladder.is_ahead(row, other):
             row = averaged(row, (yield from self._again(point, candidate, row)))
@@ -183,10 +191,14 @@ class Tune:
         late = self._too_late(seconds, whole_rate(kept.row, first), whole_rate(stage.row, first))
         return late if seconds > _START_NOISE_SECONDS else None
 
+    def _stepping_s(self, rate: float) -> float:
+        """Of the whole run."""
+        first = self._ladder.stages[0].row
+        return float(self._length.steps_of(first) * first["global_batch"] / rate)
+
     def _too_late(self, added_s: float, rate_before: float, rate: float) -> str | None:
         """Says so if the run ends before a longer start is paid back."""
-        first = self._ladder.stages[0].row
-        saved_s = float(self._length.steps_of(first)) * first["global_batch"] * (1 / rate_before - 1 / rate)
+        saved_s = self._stepping_s(rate_before) - self._stepping_s(rate)
         if added_s > saved_s > 0:
             added, saved = map(digits.duration, (added_s, saved_s))
             return f"It adds {added} to the start, and saves {saved} in the whole run."
@@ -249,7 +261,7 @@ class Tune:
         return {"refusal": refusal}
 
 
-def _time(recipe: Recipe, first: Row, length: runs.Length) -> None:
+def promise(recipe: Recipe, first: Row, length: runs.Length) -> None:
     """The epoch and the run, before and after."""
     before = 1 / whole_rate({**first, "samples_per_s": recipe.samples_per_s_before}, first)  # seconds a sample
     if first["epoch_samples"]:

@@ -376,3 +376,23 @@ def test_one_stalled_pair_does_not_throw_a_small_gain_away(tmp_path):
 def test_a_lever_is_not_blamed_for_what_the_profiler_has_left(tmp_path):
     after_probes = lambda task: {"samples_per_s": 2000} if task.continues else {}  # noqa: E731
     assert "1.00x" in Played(tmp_path, lambda _: (0, 5, 5), after_probes).reasons["cuda_graphs"]
+
+
+def slow_to_start(**seconds):
+    def changes(task):
+        late = sum(each for lever, each in seconds.items() if task.point.settings[lever])
+        return {"trial_s": late, "switch_s": late - 2} if late and task.tag == "try" else {}
+
+    return changes
+
+
+def test_the_compiler_goes_before_cudnns_search_which_could_take_all_its_time(tmp_path):
+    costs = lambda settings: (0, 0, 20 if settings["compile"] else 40)  # noqa: E731
+    assert Played(tmp_path, costs, slow_to_start(compile=60, cudnn_benchmark=500)).recipe.settings["compile"]
+
+
+@pytest.mark.parametrize("steps", [1000, 5000])
+def test_no_longer_is_spent_on_a_levers_start_than_the_whole_run_takes(tmp_path, steps):
+    played = Played(tmp_path, changes=slow_to_start(compile=200, cudnn_benchmark=200), steps=steps)
+    assert played.seconds < 80 + 2 * steps * 0.005 + 30 and not played.recipe.untried
+    assert all("longer to start than all" in played.reasons[lever] for lever in ("compile", "cudnn_benchmark"))
