@@ -32,6 +32,7 @@ class _Tape(TorchDispatchMode):
 
 class Recorder:
     aside = without_waiting = staticmethod(contextlib.nullcontext)
+    is_recording = bool
 
     def __init__(self, device):
         pass

@@ -151,7 +151,8 @@ class Capture:
     def replay(self, arguments: Any, tensors: list[torch.Tensor]) -> Any:
         while self._wanted:
             self._record_backward(self._wanted.pop())
-        results = self._handed.results(_apply(self, arguments, *tensors, *self.weights), tensors, self._lasting)
+        made = _apply(self, arguments, *tensors, *self.weights) if torch.is_grad_enabled() else self.forward(tensors)
+        results = self._handed.results(made, tensors, self._lasting)
         if type(self._results[0]) is torch.Tensor and not self._places:
             return results[0]
         output, values = _refill(self._results, results)

@@ -27,6 +27,8 @@ def _make_room(device: torch.device) -> None:
 class Recorder:
     """For one call of a model. Its graphs share their memory."""
 
+    is_recording = staticmethod(torch.cuda.is_current_stream_capturing)
+
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda":
             raise StepAside("the model is not on a GPU")

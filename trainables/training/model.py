@@ -59,6 +59,7 @@ class Layer:
     mode: Callable[[], Any] | None = None  # whatever outside the model decides how it acts on a call
     like: "Layer | None" = None  # makes a call without this layer draw the same random numbers
     wraps_parts: bool = False
+    evaluate: Function | None = None  # given the model and the arguments, for a call in eval mode without gradients
 
     @property
     def is_frozen(self) -> bool:
@@ -110,6 +111,7 @@ class Model:
         self.thread = threading.get_ident()
         self.parts, self._is_whole = Parts(lambda part: Model(part, device, tally, guarded, False)), is_whole
         self._chain: Call = self.plain
+        self._evaluate: Function | None = None
         self._refused: set[str] = set()
         self._states: list[Snapshot] = []
         self._walks = 0
@@ -144,6 +146,7 @@ class Model:
             self.layers = []
         self.modes = [each.mode for each in self.layers if each.mode]
         self._chain, self.is_proven = self.chain(self.layers), False
+        self._evaluate = next((each.evaluate for each in self.layers if each.evaluate), None)
         self.notes = {each.axis: self.notes[each.axis] for each in self.layers if each.axis in self.notes}
         for part in self.parts.all.values():
             part.notes, part._walks = {}, 0
@@ -254,6 +257,9 @@ class Model:
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`module` is the inner one, or DataParallel's replica of it."""
         if not self.trains:
+            evaluates = not (module.training or _has_gradients() or is_exporting())
+            if evaluates and self._evaluate and module is self._inner():
+                return self._evaluate(self, args, kwargs)
             return self.plain(module, args, kwargs)
         try:
             return self._chain(module, args, kwargs)
