@@ -19,8 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import pandas as pd
 from public_scripts import MODERN, SCRIPTS
+from pyarrow import parquet
 
 from scalesweep.analysis.stats.runs import Length
 from scalesweep.sweeps.planners.tune import promise
@@ -80,8 +80,8 @@ with ThreadPoolExecutor() as pool:
 for name in options.scripts:
     out = options.out.absolute() / name
     recipe = Recipe(**json.loads((out / "recipe.json").read_text()))
-    first = pd.read_parquet(out / "trials.parquet").iloc[0]
-    promise(recipe, first.astype(object).where(first.notna(), None).to_dict(), RUNS[name].length)
+    rows = parquet.read_table(out / "trials.parquet").to_pylist()
+    promise(recipe, rows[0], rows, RUNS[name].length)
     applied, tuned_s, said = train(name, 1, sys.executable, "-m", "scalesweep.sweeps", "apply", out, "--")
     print(said, end="", flush=True)
     plain, plain_s, _ = train(name, 1)

@@ -6,7 +6,8 @@ replays the first and goes on where that stopped.
 
 import contextlib
 import math
-from collections.abc import Callable, Generator, Mapping
+import statistics
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 from scalesweep.analysis.diagnosis.flags import SEARCH, has
@@ -92,7 +93,7 @@ class Tune:
             with contextlib.suppress(OutOfTime):
                 recipe.patch = yield from self._patch(recipe, first)
         rejected = self._ladder.rejected.values()
-        promise(recipe, first, self._length)
+        promise(recipe, first, trials.rows.values(), self._length)
         recipe.rejected[:0] = [{"settings": each.settings, "reason": each.reason} for each in rejected]
         self.recipe = recipe
 
@@ -261,16 +262,23 @@ class Tune:
         return {"refusal": refusal}
 
 
-def promise(recipe: Recipe, first: Row, length: runs.Length) -> None:
+def promise(recipe: Recipe, first: Row, rows: Iterable[Row], length: runs.Length) -> None:
     """The epoch and the run, before and after."""
     before = 1 / whole_rate({**first, "samples_per_s": recipe.samples_per_s_before}, first)  # seconds a sample
     if first["epoch_samples"]:
         recipe.epoch_s_before, recipe.epoch_s = (first["epoch_samples"] * before / by for by in (1, recipe.gain))
     if math.isfinite(steps := float(length.steps_of(first))):
-        seconds, start_s = steps * first["samples_per_s"] / first["steps_per_s"] * before, float(runs.start_s(first))
+        seconds, start_s = steps * first["samples_per_s"] / first["steps_per_s"] * before, _start_s(first, rows)
         added_s, cold_s = recipe.startup_added_s or 0, recipe.first_startup_added_s or 0
         added_s = cold_s if cold_s > added_s + _START_NOISE_SECONDS else added_s
         recipe.run_s_before, recipe.run_s = start_s + seconds, start_s + added_s + seconds / recipe.gain
+
+
+def _start_s(first: Row, rows: Iterable[Row]) -> float:
+    """The first start also read its files from a cold disk. But it alone held the script's own compilation whole."""
+    plain = [row for row in rows if row["point"] == first["point"] and row["trial"] != first["trial"]]
+    later = [float(runs.start_s(row)) for row in plain if row.get("startup_s") is not None]
+    return statistics.median(later) if later and not first["compile"] else float(runs.start_s(first))
 
 
 def _describe(recipe: Recipe, stages: list[Stage], verdict: Verdict, steps: int) -> None:

@@ -396,3 +396,9 @@ def test_no_longer_is_spent_on_a_levers_start_than_the_whole_run_takes(tmp_path,
     played = Played(tmp_path, changes=slow_to_start(compile=200, cudnn_benchmark=200), steps=steps)
     assert played.seconds < 80 + 2 * steps * 0.005 + 30 and not played.recipe.untried
     assert all("longer to start than all" in played.reasons[lever] for lever in ("compile", "cudnn_benchmark"))
+
+
+@pytest.mark.parametrize(("compiles", "start_s"), [(False, 1), (True, 9)])
+def test_a_cold_first_start_counts_in_the_run_only_if_the_script_compiles(tmp_path, compiles, start_s):
+    cold = lambda task: {"startup_s": 9, "compile": compiles} if task.tag == "first" else {}  # noqa: E731
+    assert Played(tmp_path, changes=cold, steps=1000).recipe.run_s_before == pytest.approx(start_s + 56)

@@ -33,6 +33,7 @@ class Turn:
         self.is_cold = False  # a cache was not yet full
         self._run, self._ends_epoch, self._is_due = run, ends_epoch, ends_epoch
         self._began = self._left_out_s = 0.0
+        self._unsure: Any = None  # a validation whose length is not known, and which so runs whole
         self._marks: list[Mark] = []  # around the step; or of the epoch's end, and of the next one's first fetch
 
     def take(self, outcomes: periodic.Outcomes | None) -> Generator[None, None, None]:
@@ -80,9 +81,15 @@ class Turn:
         """Workers deliver in rounds, of which the first also pays for their start."""
         clock, size = self._run.clock, max(1, tap.record.workers)
         rounds, rest = divmod(tap.given, size)
-        if rest or not tap.record.length or (rounds > 1 and time.monotonic() < self._began + _VALIDATION_SECONDS):
+        if (
+            rest
+            or not tap.record.length
+            or tap.record is self._unsure
+            or (rounds > 1 and time.monotonic() < self._began + _VALIDATION_SECONDS)
+        ):
             return False
         if not (wanted := loops.taken(tap.record.length)):
+            self._unsure = tap.record
             return False
         clock.wait(clock.mark())
         if rounds <= 1:
