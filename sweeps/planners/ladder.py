@@ -126,7 +126,17 @@ class Ladder:
         later = [again["samples_per_s"]] if again and again["samples_per_s"] else []
         around = statistics.geometric_mean(rates[-1:] + later or [kept.row["samples_per_s"]])
         rate = max(around, statistics.median(rates + later)) if len(rates + later) > 2 else around
-        return whole_rate(row, first) / whole_rate({**kept.row, "samples_per_s": rate}, first)
+        before = {**kept.row, "samples_per_s": rate}
+        for name in runs.PAUSES:  # a shorter one may be the work of an earlier lever, whose look did not meet it
+            is_own = name == "checkpoint_ms" and row.get("background_saves") != before.get("background_saves")
+            if row.get(name) and not (before.get(name) or is_own):
+                before[name] = min(row[name], first.get(name) or math.inf)
+        return whole_rate(self._with_pauses(row), first) / whole_rate(before, first)
+
+    def _with_pauses(self, row: Row) -> Row:
+        """Those that its look did not meet are as the last stage's were, unless that is the script's own."""
+        kept = self.stages[-1].row if len(self.stages) > 1 else {}
+        return {**row, **{name: kept[name] for name in runs.PAUSES if kept.get(name) and not row.get(name)}}
 
     def is_close(self, row: Row) -> bool:
         least = 0 if self._is_stale() else _CLOSE[0]
@@ -146,7 +156,8 @@ class Ladder:
             self.reject(candidate, raised[0] if raised else row["error"], row["status"])
             return None
         added = {**candidate.on.added, **settings} if candidate.on is self._hidden else settings
-        stage, self._hidden = Stage(candidate.point, row, added, gain := self._gain(row, again)), None
+        gain = self._gain(row, again)
+        stage, self._hidden = Stage(candidate.point, self._with_pauses(row), added, gain), None
         if again and again["samples_per_s"]:
             self._again.setdefault(self.stages[-1].point.id, []).append(again["samples_per_s"])
         if gain >= WORTH:

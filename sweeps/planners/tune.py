@@ -189,7 +189,8 @@ class Tune:
     def _never_pays(self, stage: Stage) -> str | None:
         first, kept = self._ladder.stages[0].row, self._ladder.stages[-1]
         seconds = added_s(stage.row, first) - (added_s(kept.row, first) if stage.is_cold else 0)
-        late = self._too_late(seconds, whole_rate(kept.row, first), whole_rate(stage.row, first))
+        rate = whole_rate(stage.row, first)
+        late = self._too_late(seconds, rate / stage.gain, rate)
         return late if seconds > _START_NOISE_SECONDS else None
 
     def _stepping_s(self, rate: float) -> float:

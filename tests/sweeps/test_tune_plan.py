@@ -402,3 +402,17 @@ def test_no_longer_is_spent_on_a_levers_start_than_the_whole_run_takes(tmp_path,
 def test_a_cold_first_start_counts_in_the_run_only_if_the_script_compiles(tmp_path, compiles, start_s):
     cold = lambda task: {"startup_s": 9, "compile": compiles} if task.tag == "first" else {}  # noqa: E731
     assert Played(tmp_path, changes=cold, steps=1000).recipe.run_s_before == pytest.approx(start_s + 56)
+
+
+@pytest.mark.parametrize("meeting", ["cuda_graphs", "precision"])
+def test_a_validation_that_the_cache_has_shortened_is_no_gain_or_loss_of_a_later_lever(tmp_path, meeting):
+    """As with MNIST on an H100, where only some looks are long enough to meet an epoch's end."""
+
+    def changes(task):
+        meets = task.tag == "try" and task.point.settings[meeting] and not task.point.settings["channels_last"]
+        return {"validation_ms": 20 if task.tag == "first" else 0.1 if meets else None}
+
+    def costs(settings):
+        return *step_ms(settings)[:2], 4 if settings["channels_last"] else 6
+
+    assert set(Played(tmp_path, costs, changes).recipe.settings) == {"cache", "cuda_graphs", "channels_last"}
