@@ -38,6 +38,7 @@ FIGURES: Columns = {
     "warmup_s": (float, "time in warm-up steps"),
     "run_steps": (float, "that the script would take to its end, where its framework, scheduler or loops show it"),
     "import_s": (float, "from a script's start until it has imported torch"),
+    "bytecode_s": (float, "that a start outside the trials takes more, where the installed packages have no bytecode"),
     "startup_s": (
         float,
         "from the import of torch to the fourth step's end, less four usual steps; with later captures",

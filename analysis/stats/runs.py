@@ -37,8 +37,12 @@ def pauses_ms(points: Any) -> Any:
     return sum(np.nan_to_num(_figure(points, name)) for name in PAUSES)
 
 
-def start_s(points: Any) -> Any:
+def trial_start_s(points: Any) -> Any:
     return np.nan_to_num(_figure(points, "import_s")) + np.nan_to_num(_figure(points, "startup_s"))
+
+
+def start_s(points: Any) -> Any:
+    return trial_start_s(points) + np.nan_to_num(_figure(points, "bytecode_s"))
 
 
 def seconds(points: Any, length: Length) -> Any:

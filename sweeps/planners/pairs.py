@@ -32,7 +32,7 @@ class Pairs:
     def trial_s(self, stage: Stage) -> float:
         """Of one that starts the script."""
         own = [row["trial_s"] for pair in self.rows[1:] for row in pair if row["point"] == stage.point.id]
-        start_s = float(runs.start_s(self._plain.row)) + self._switch_s() * (stage is not self._plain)
+        start_s = float(runs.trial_start_s(self._plain.row)) + self._switch_s() * (stage is not self._plain)
         return float(max(own) if own else start_s + 1.2 * stepping_s(stage.row if stage.is_cold else self._plain.row))
 
     def _switch_s(self) -> float:

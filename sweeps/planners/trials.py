@@ -76,4 +76,4 @@ def added_s(row: Row, before: Row) -> float:
     """How much longer it took to get going than a trial with fewer levers."""
     if (switch_s := row.get("switch_s")) is not None:
         return float(switch_s)
-    return max(0.0, float(runs.start_s(row) - runs.start_s(before)))
+    return max(0.0, float(runs.trial_start_s(row) - runs.trial_start_s(before)))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from scalesweep.trainables.process import mounts
+from scalesweep.trainables.process import bytecode, mounts
 from scalesweep.trainables.process.node import Node
 from support import said
 
@@ -124,6 +124,18 @@ def test_an_install_without_bytecode_is_compiled_once_and_elsewhere(script, tmp_
         outcome = script("import helper; say(found=Path(torch.__cached__).exists()); train()", on=node)
     assert said(outcome) == [{"found": True}] and list(cache.rglob("helper.*.pyc"))
     assert not list(tmp_path.rglob("*.pyc")) and not any(name.startswith(str(cache)) for name in outcome.inputs.files)
+
+
+def test_what_that_saves_a_trial_is_counted_unless_it_has_compiled_the_source_itself(tmp_path):
+    (tmp_path / "helper.py").write_text("x = 1\n" * 1000)
+    variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONDONTWRITEBYTECODE": ""}
+    variables["PYTHONPYCACHEPREFIX"] = bytecode.cache(variables)
+    code = f"import time, {bytecode.__name__} as b; t = time.monotonic(); time.sleep(0.1); import helper; "
+    code += "import sys; sys.modules = {'helper': helper}; print(b.saved_s(t))"
+    cold, warm = (
+        float(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=variables)) for _ in range(2)
+    )
+    assert cold == 0 < warm
 
 
 def test_nor_can_another_program_change_a_file(script, tmp_path):

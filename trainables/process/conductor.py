@@ -23,6 +23,7 @@ from scalesweep.trainables.live.observed import Observed
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.startup import Startup
 from scalesweep.trainables.probes import choices, collector, gradients, lines, losses
+from scalesweep.trainables.process import bytecode
 from scalesweep.trainables.timing.clock import Clock
 from scalesweep.trainables.timing.messages import Hello, address
 from scalesweep.trainables.timing.recorder import Next, Recorder
@@ -261,6 +262,7 @@ class Conductor:
         report.figures["switch_s" if self._number else "startup_s"] = self._startup.seconds(report.figures)
         if self._job.command and not self._number:
             report.figures["import_s"] = self._startup.began - run.setup.began
+            report.figures["bytecode_s"] = bytecode.saved_s(run.setup.began)
         overflows = [bool(overflow) for overflow in run.training.overflows][len(run.training.overflows) // 2 :]
         raised = {
             "nonfinite_loss": not all(loss.isfinite() for loss in run.counting.losses),

@@ -1,11 +1,9 @@
 """The environment of a rank. A trial and the real training on a cluster get the same."""
 
-import importlib.util
 import os
 import re
-from pathlib import Path
 
-from scalesweep.trainables.process import host
+from scalesweep.trainables.process import bytecode, host
 from scalesweep.trainables.vocabulary.job import SPAWNS, WRAPPED, NodeShare, RankSetup
 
 # Slurm and MPI describe the task that started Ray. A script that saw it would take it for its own rank.
@@ -14,21 +12,14 @@ _OF_RAYS_TASK = re.compile(
 )
 
 
-def _lacks_bytecode() -> bool:
-    """As in many container images. Each start of a script would then spend ten seconds compiling torch's source."""
-    spec = importlib.util.find_spec("torch")
-    return bool(spec and spec.origin and not Path(importlib.util.cache_from_source(spec.origin)).exists())
-
-
 def of_node(threads: str | None) -> dict[str, str]:
     """`threads` is the user's own OMP_NUM_THREADS. This process's may have been set by Ray."""
     variables = {name: value for name, value in os.environ.items() if not _OF_RAYS_TASK.fullmatch(name)}
     variables.pop("OMP_NUM_THREADS", None)
     variables |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "PYTHONUNBUFFERED": "1"}  # cards in NVML's order
     variables |= {"OMP_NUM_THREADS": threads} if threads else {}
-    if _lacks_bytecode():
-        cache = Path(variables.get("XDG_CACHE_HOME") or Path.home() / ".cache", "scalesweep", "bytecode")
-        variables.setdefault("PYTHONPYCACHEPREFIX", str(cache))
+    if bytecode.is_lacking():
+        variables.setdefault("PYTHONPYCACHEPREFIX", bytecode.cache(variables))
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
     return variables
 
