@@ -106,6 +106,22 @@ def test_or_after_every_few_epochs(script, period):
     assert_figures(outcome, validation_ms=10 / period, checkpoint_ms=3 / period, between_epochs_ms=5 / period)
 
 
+OFFSETS = {
+    "a loop that ends its function": "def once():\n for n, at in enumerate(range(0, 4000, 4)):\n  step(x[at : at + 4])",
+    "a progress bar": "def once():\n bar = tqdm(range(1000))\n for at in bar: step(x[:4])\n bar.close()",
+    "several lines": "def once():\n for at in trange(\n  1000,\n ):\n  step(x[:4])\n else: assert range(3)[1]",
+}
+
+
+@pytest.mark.parametrize(("name", "period"), list(zip(OFFSETS, (1, 5, 1), strict=True)))
+def test_or_after_a_long_epoch_without_a_loader(script, name, period):
+    code = f"from tqdm import tqdm, trange\nx, epochs = torch.rand(4000, 4), 99\n{OFFSETS[name]}"
+    code += EPOCHS.format(period=period, workers=0).replace("for batch in batches:\n        step(batch)", "once()")
+    outcome = script(STEP + code, **DIAGNOSED)
+    assert_figures(outcome, validation_ms=10 / period, checkpoint_ms=3 / period, between_epochs_ms=5 / period)
+    assert outcome.figures["run_steps"] == 99_000 and "probes_failed" not in outcome.flags
+
+
 def test_unless_its_period_is_not_known(script):
     code = EPOCHS.format(period=1, workers=0).replace("epoch % 1 == 0", "epoch in (0, 3)")
     outcome = script(STEP + code, **DIAGNOSED)

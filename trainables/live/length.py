@@ -44,6 +44,8 @@ class Length:
         self._outer: tuple[_Loop, int] | None = None  # the loop of epochs, and its index at the early step
         self._gaps: dict[ast.AST, int] = {}  # of the comparisons that end a loop, at the early step
         self._rounds = 1  # of the loops around one that counts, which stand for epochs where no loader shows them
+        self._known: dict[str, Any] = {}
+        self._is_settled = False  # the loops no longer keep pace with the steps
         run.after_step[_EARLY_STEP].append(self._note)
 
     def _note(self) -> None:
@@ -75,7 +77,21 @@ class Length:
     def _source(self, loop: _Loop) -> str:
         return f"the loop at {origins.shown(loop.frame.f_code.co_filename, self._run.job.folder)}:{loop.node.lineno}"
 
+    def epochs_loop(self) -> Any:
+        """The one that is run once in each epoch, where the loops alone show the epochs."""
+        return list(_loops())[-1].node if "epoch_steps" in self._known else None
+
+    def leave(self) -> _Loop:
+        """That loop, for a probe that is about to end it early."""
+        self._is_settled = True
+        return list(_loops())[-1]
+
     def figures(self, epoch_steps: float | None) -> dict[str, Any]:
+        if not self._is_settled:
+            self._known = self._found(epoch_steps)
+        return self._known
+
+    def _found(self, epoch_steps: float | None) -> dict[str, Any]:
         for find in (
             _of_framework,
             lambda: _of_scheduler(self._run.iterations.steps),

@@ -83,11 +83,12 @@ def value(expression: Any, frame: FrameType) -> Any:
     return eval(ast.unparse(expression), frame.f_globals, frame.f_locals)
 
 
+def bare(expression: Any) -> Any:
+    return bare(expression.args[0]) if called(expression) in _PASSING and expression.args else expression
+
+
 def items(loop: ast.For, frame: FrameType) -> Any:
-    expression: Any = loop.iter
-    while called(expression) in _PASSING:
-        expression = expression.args[0]
-    if called(expression) == "trange":
+    if called(expression := bare(loop.iter)) == "trange":
         return range(*(value(each, frame) for each in expression.args))
     found = value(expression, frame)
     return getattr(found, "iterable", found)  # of a progress bar

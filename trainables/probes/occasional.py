@@ -13,9 +13,9 @@ from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.live import loops
 from scalesweep.trainables.live.length import Length
 from scalesweep.trainables.live.run import Run
-from scalesweep.trainables.probes import periodic
+from scalesweep.trainables.probes import leaps, periodic
 from scalesweep.trainables.probes.periodic import Cycle, Test
-from scalesweep.trainables.probes.turns import OTHER, Lap, Turn
+from scalesweep.trainables.probes.turns import OTHER, Lap, Shortcut, Turn
 from scalesweep.trainables.vocabulary.job import Report
 
 _LEAST_SECONDS = 0.05  # less is the probe's own
@@ -35,7 +35,7 @@ class Occasional:
         """Make it when the window ends."""
         self._run, self._report, self._window_end = run, report, run.iterations.steps
         self._length, self._epochs = length, length.epochs_begun()
-        self._step, self._end = partial(Turn, run, False), partial(Turn, run, True)
+        self._step = partial(Turn, run, False)
         self._owed: Any = Counter()  # seconds for each step, by kind
         self._filling_s = 0.0
         self._of_steps: periodic.Readings = {}
@@ -48,12 +48,16 @@ class Occasional:
             yield from self._every_few_steps(figures)
         self._owed["validation"] /= usual_epochs
         yield self._found(figures)
-        if can_end_epochs and figures["epoch_steps"] and (is_filling or not figures["whole_epochs"]):
-            yield from self._after_epochs(figures)
-            yield self._found(figures)
-        elif not can_end_epochs and self._window_end * figures["step_ms"] / 1000 < self._epochs * _LONGEST_LAP_SECONDS:
+        epoch, window, step_s = figures["epoch_steps"], figures["window_steps"], figures["step_ms"] / 1000
+        if can_end_epochs:
+            if epoch and (is_filling or not figures["whole_epochs"]):
+                yield from self._after_epochs(figures, partial(Turn, self._run, True), figures["whole_epochs"])
+        elif (loop := self._length.epochs_loop()) and leaps.source(loop) and window < 2 * epoch:
+            shortcut = partial(Shortcut, self._run, self._length.leave, step_s)
+            yield from self._after_epochs(figures, shortcut, self._window_end % epoch < window)
+        elif self._window_end * step_s < self._epochs * _LONGEST_LAP_SECONDS:
             yield from self._in_laps(figures)
-            yield self._found(figures)
+        yield self._found(figures)
 
     def _found(self, figures: dict[str, Any]) -> dict[str, float]:
         found = {f"{kind}_ms": 1000 * each for kind, each in (+self._owed).items() if not figures.get(f"{kind}_ms")}
@@ -75,29 +79,29 @@ class Occasional:
             is_in_window = (cycle.ago - since) % cycle.length < window
             self._owe(seconds, cycle.length, has_other=not is_in_window)
 
-    def _after_epochs(self, figures: dict[str, Any]) -> Generator[None, None, None]:
+    def _after_epochs(self, figures: dict[str, Any], end: Callable[[], Turn], is_in_window: bool) -> Iterator[None]:
         """The first is cold, and what does not come again has no known period."""
-        epoch, has_other = figures["epoch_steps"], not figures["whole_epochs"]
+        epoch, has_other = figures["epoch_steps"], not is_in_window
         to_come = figures.get("run_steps", math.inf) / epoch - self._run.iterations.steps // epoch
         if to_come <= 1:  # ending the last would end the script
             return
-        first = yield from self._turn(self._end)
+        first = yield from self._turn(end)
         tests, cold = self._of_epochs(first), _beyond(first.seconds, Counter())
         if not (tests or cold):
             return
         if to_come <= 2:
             self._owe({} if tests or first.is_cold else cold, epoch, has_other)
             return
-        second = last = yield from self._turn(self._end, dict.fromkeys(tests))
+        second = last = yield from self._turn(end, dict.fromkeys(tests))
         cycles = periodic.cycles(tests, second.readings)
         cycles = {test: cycle for test, cycle in cycles.items() if cycle.length > 1}
         if second.is_cold or not all(cycle.ago for cycle in cycles.values()):
-            last = yield from self._turn(self._end, dict.fromkeys(cycles, False))
+            last = yield from self._turn(end, dict.fromkeys(cycles, False))
             self._filling_s += second.is_cold * (first.seconds["validation"] + second.seconds["validation"])
         again = {kind: last.seconds[kind] for kind in cold}
         self._owe(_beyond(again, Counter()), epoch, has_other)
-        for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, self._end)).items():
-            self._owe(seconds, cycle.length * epoch, has_other)
+        for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, end)).items():
+            self._owe(seconds, cycle.length * epoch, has_other=not figures["whole_epochs"])
 
     def _in_laps(self, figures: dict[str, Any]) -> Iterator[dict[str, Any] | None]:
         """Short epochs without a loader. The first lap is only the rest of one."""

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from scalesweep.trainables.live import loops
+from scalesweep.trainables.probes.leaps import Leap
 from scalesweep.trainables.training import origins
 
 _NO_TRAINING_LOOP = (origins.OURS, origins.STANDARD, "torch", "numpy")
@@ -116,19 +117,23 @@ def _variable(count: Any) -> Any:
 
 
 class _Tracer:
-    def __init__(self, outcomes: Outcomes | None, is_compiled: bool) -> None:
+    def __init__(self, outcomes: Outcomes | None, is_compiled: bool, leap: Leap | None) -> None:
         self.readings: Readings = defaultdict(list)
+        self._leap = leap
         self._outcomes, self._reads_all = dict(outcomes or {}), outcomes is None  # each is brought about once
         self._moved: dict[FrameType, list[tuple[Any, int]]] = defaultdict(list)
         # Or the compiler would trace the tracer.
         self.trace: Callable[..., Any] = torch.compiler.disable(self._trace) if is_compiled else self._trace
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
-        if not _may_test(frame.f_code):
+        if self._leap and frame is self._leap.frame:
+            self._leap.follow(event)
+            self._leap = None if self._leap.is_over else self._leap
+        elif not _may_test(frame.f_code):
             return None
         for variable, amount in self._moved.pop(frame, ()):
             _add(variable, frame, -amount)
-        if not (self._reads_all or self._outcomes or self._moved):
+        if not (self._reads_all or self._outcomes or self._moved or self._leap):
             sys.settrace(None)
             return None
         for test in _tests(frame.f_code.co_filename).get(frame.f_lineno, ()) if event == "line" else ():
@@ -147,15 +152,15 @@ class _Tracer:
 
 
 @contextlib.contextmanager
-def traced(outcomes: Outcomes | None, is_compiled: bool) -> Iterator[Readings]:
+def traced(outcomes: Outcomes | None, is_compiled: bool, leap: Leap | None) -> Iterator[Readings]:
     """Tracing slows what is being timed, so it ends once the given tests have been met. With None it reads them all.
 
     Under a debugger or another tracer, no test is met.
     """
-    tracer = _Tracer(outcomes, is_compiled)
+    tracer = _Tracer(outcomes, is_compiled, leap)
     with contextlib.ExitStack() as undo:
-        if sys.gettrace() is None and (outcomes is None or outcomes):
-            for frame in (each for each in loops.frames() if _may_test(each.f_code)):
+        if sys.gettrace() is None and (outcomes is None or outcomes or leap):
+            for frame in (each for each in loops.frames() if _may_test(each.f_code) or (leap and each is leap.frame)):
                 frame.f_trace = tracer.trace
                 undo.callback(setattr, frame, "f_trace", None)
             atexit.register(sys.settrace, None)  # the script may end

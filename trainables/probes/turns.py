@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Generator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from scalesweep.trainables.live import loops
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import Tap
 from scalesweep.trainables.probes import periodic
+from scalesweep.trainables.probes.leaps import Leap
 from scalesweep.trainables.timing.clock import Mark
 from scalesweep.trainables.training.model import Model
 
@@ -27,6 +29,7 @@ def _evaluated(enter: Function, *args: Any) -> Any:
 
 class Turn:
     readings: periodic.Readings
+    _leap: Leap | None = None
 
     def __init__(self, run: Run, ends_epoch: bool) -> None:
         self.seconds: Any = Counter()  # by kind of pause
@@ -40,7 +43,7 @@ class Turn:
         run, clock, cold_passes = self._run, self._run.clock, self._run.training.tally.cold_passes
         saves.finish()  # the steps until it is due would have given it time
         run.iterations.pauses.clear()
-        with Patches() as patches, periodic.traced(outcomes, run.counting.is_compiled) as self.readings:
+        with Patches() as patches, periodic.traced(outcomes, run.counting.is_compiled, self._leap) as self.readings:
             patches.around(Tap, "__next__")(self._next)
             patches.around(Model, "enter")(_evaluated)
             if not run.iterations.evaluates_at_each_step():  # nor will the next turn's validation make it seem so
@@ -99,8 +102,20 @@ class Turn:
         return True
 
 
+class Shortcut(Turn):
+    """Up to the first step of the next epoch, with the rest of this one's loop left out."""
+
+    def __init__(self, run: Run, leave: Callable[[], tuple[FrameType, Any]], step_s: float) -> None:
+        super().__init__(run, False)
+        self._leap, self._step_s = Leap(*leave()), step_s
+
+    def take(self, outcomes: periodic.Outcomes | None) -> Generator[None, None, None]:
+        yield from super().take(outcomes)
+        self.seconds[OTHER] = max(0, self.seconds[OTHER] - self._step_s)
+
+
 class Lap(Turn):
-    """Up to the first step of the next epoch, where no loader could end this one early."""
+    """Up to the first step of the next epoch, where this one cannot be ended early."""
 
     def __init__(self, run: Run, epoch: Callable[[], int]) -> None:
         super().__init__(run, False)
