@@ -41,8 +41,13 @@ def trial_start_s(points: Any) -> Any:
     return np.nan_to_num(_figure(points, "import_s")) + np.nan_to_num(_figure(points, "startup_s"))
 
 
+def preparing_s(points: Any) -> Any:
+    """The part of a real start that levers can change."""
+    return np.nan_to_num(_figure(points, "startup_s")) + np.nan_to_num(_figure(points, "bytecode_s"))
+
+
 def start_s(points: Any) -> Any:
-    return trial_start_s(points) + np.nan_to_num(_figure(points, "bytecode_s"))
+    return np.nan_to_num(_figure(points, "import_s")) + preparing_s(points)
 
 
 def seconds(points: Any, length: Length) -> Any:

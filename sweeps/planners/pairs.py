@@ -32,7 +32,7 @@ class Pairs:
     def trial_s(self, stage: Stage) -> float:
         """Of one that starts the script."""
         own = [row["trial_s"] for pair in self.rows[1:] for row in pair if row["point"] == stage.point.id]
-        start_s = float(runs.trial_start_s(self._plain.row)) + self._switch_s() * (stage is not self._plain)
+        start_s = self._trials.start_s() + self._switch_s() * (stage is not self._plain)
         return float(max(own) if own else start_s + 1.2 * stepping_s(stage.row if stage.is_cold else self._plain.row))
 
     def _switch_s(self) -> float:
@@ -116,9 +116,9 @@ class Pairs:
         return plain, tuned
 
     def added_s(self) -> float:
-        """To the start."""
+        """To the start. A lever may import more than the script does."""
         started = [pair for pair in self.rows if None not in (pair[0]["startup_s"], pair[1]["startup_s"])]
-        return max(0.0, statistics.fmean(tuned["startup_s"] - plain["startup_s"] for plain, tuned in started))
+        return max(0.0, statistics.fmean(runs.preparing_s(tuned) - runs.preparing_s(plain) for plain, tuned in started))
 
     def describe(self, recipe: Recipe) -> None:
         first, (before, after) = self._plain.row, self.rates()

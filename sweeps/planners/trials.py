@@ -41,6 +41,11 @@ class Trials:
             self.rows[task.name] = row
         return self.rows[task.name]
 
+    def start_s(self) -> float:
+        """The script's shortest so far. The first has filled the disk's and the compiler's caches."""
+        started = [row for row in self.rows.values() if row.get("startup_s") is not None]
+        return min((float(runs.trial_start_s(row)) for row in started), default=0)
+
     def is_live(self, point: Point, other: Point | None = None) -> bool:
         """Whether it can be tried without a start: in the other's process, or else in the one that waits."""
         other = other or self._waiting

@@ -416,3 +416,14 @@ def test_a_validation_that_the_cache_has_shortened_is_no_gain_or_loss_of_a_later
         return *step_ms(settings)[:2], 4 if settings["channels_last"] else 6
 
     assert set(Played(tmp_path, costs, changes).recipe.settings) == {"cache", "cuda_graphs", "channels_last"}
+
+
+def test_what_a_lever_imports_without_bytecode_counts_in_its_start(tmp_path):
+    played = Played(tmp_path, changes=lambda task: {"bytecode_s": 7 if task.point.settings["cuda_graphs"] else 4})
+    assert played.recipe.startup_added_s == 2 + 3
+
+
+def test_a_scripts_own_cold_compilation_is_not_awaited_in_the_trials_after_it(tmp_path):
+    cold = lambda task: {"startup_s": 60, "trial_s": 63} if task.tag == "first" else {}  # noqa: E731
+    played = Played(tmp_path, changes=cold, budget_seconds=150)
+    assert played.recipe.settings and played.starts >= 1 + 6  # the pairs did not have to share a process
