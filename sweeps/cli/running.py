@@ -24,6 +24,7 @@ from scalesweep.sweeps.cli.options import (
     of_the_run,
 )
 from scalesweep.sweeps.config import freedom, spec
+from scalesweep.trainables.process import bytecode
 from scalesweep.trainables.vocabulary.errors import InputError
 
 
@@ -124,6 +125,7 @@ def _leave_job_folder() -> None:
 
 def _execute(loaded: spec.Sweep, out: str | None, device: str, address: str | None, mlflow: str | None) -> None:
     _leave_job_folder()
+    bytecode.keep(os.environ)
 
     from scalesweep.sweeps.runner import execute
 

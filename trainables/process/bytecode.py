@@ -1,11 +1,11 @@
-"""Many container images hold no bytecode, so each start compiles torch's source. Trials keep theirs in a cache."""
+"""Many container images hold no bytecode, so each start compiles torch's source. A sweep keeps its own in a cache."""
 
 import contextlib
 import importlib.util
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 
 from scalesweep.trainables.training.origins import OURS, owner
@@ -13,13 +13,22 @@ from scalesweep.trainables.training.origins import OURS, owner
 _SAMPLE = 40  # files
 
 
-def is_lacking() -> bool:
+def _is_lacking() -> bool:
     spec = importlib.util.find_spec("torch")
     return bool(spec and spec.origin and not Path(importlib.util.cache_from_source(spec.origin)).exists())
 
 
 def cache(variables: Mapping[str, str]) -> str:
     return str(Path(variables.get("XDG_CACHE_HOME") or Path.home() / ".cache", "scalesweep", "bytecode"))
+
+
+def keep(variables: MutableMapping[str, str]) -> None:
+    """For the processes that will have these variables, and for this one if they are its own."""
+    if _is_lacking():
+        prefix = variables.setdefault("PYTHONPYCACHEPREFIX", cache(variables))
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)
+        if variables is os.environ:
+            sys.pycache_prefix, sys.dont_write_bytecode = prefix, False
 
 
 def saved_s(began: float) -> float:

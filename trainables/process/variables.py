@@ -18,9 +18,7 @@ def of_node(threads: str | None) -> dict[str, str]:
     variables.pop("OMP_NUM_THREADS", None)
     variables |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "PYTHONUNBUFFERED": "1"}  # cards in NVML's order
     variables |= {"OMP_NUM_THREADS": threads} if threads else {}
-    if bytecode.is_lacking():
-        variables.setdefault("PYTHONPYCACHEPREFIX", bytecode.cache(variables))
-        variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    bytecode.keep(variables)
     return variables
 
 
