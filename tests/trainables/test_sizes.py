@@ -49,3 +49,25 @@ def test_a_size_that_cannot_be_known_is_asked_for(script):
         """
     assert "grid.batch_per_gpu" in script(code).error
     assert script(code, batch_per_gpu=8).figures["global_batch"] == 8
+
+
+BATCHED = """
+class Batches(list):
+    def __init__(self, rows, mini_batch_size):
+        super().__init__([torch.ones(rows, 4)] * 4000)
+        self.mini_batch_size = mini_batch_size
+batches = DataLoader(Batches({rows}, 16), 1, collate_fn={collate})
+train(batches=(each.view(-1, 4) for each in batches))
+"""
+
+
+@pytest.mark.parametrize(("rows", "collate", "samples"), [(16, None, 16), (16, "lambda x: x[0]", 16), (7, None, 1)])
+def test_a_dataset_may_make_the_batches_itself(script, rows, collate, samples):
+    figures = script(BATCHED.format(rows=rows, collate=collate), probe=True).figures
+    assert (figures["global_batch"], figures["epoch_samples"]) == (samples, 4000 * samples)
+    assert figures["dataset_samples"] == 4000 * samples
+
+
+def test_whose_size_no_loader_can_then_change(script):
+    outcome = script(BATCHED.format(rows=16, collate="lambda x: x[0]"), batch_per_gpu=32)
+    assert "but the training ran with 16" in outcome.error

@@ -8,6 +8,7 @@ from torch.utils.data import BatchSampler
 
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
+from scalesweep.trainables.training import batches
 from scalesweep.trainables.training.training import Training
 
 
@@ -17,10 +18,11 @@ def install(training: Training, size: int, patches: Patches) -> None:
     trained: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def resize(arguments: dict[str, Any]) -> None:
+        before = arguments.get("batch_size", 1)
         if type(sampler := arguments.get("batch_sampler")) is BatchSampler:
             own[arguments["self"]], sampler.batch_size = sampler.batch_size, size
-        elif sampler is None and arguments.get("batch_size", 1) is not None:
-            own[arguments["self"]], arguments["batch_size"] = arguments.get("batch_size", 1), size
+        elif sampler is None and before and not batches.made_by(arguments.get("dataset"), before):
+            own[arguments["self"]], arguments["batch_size"] = before, size
 
     def validates(loader: Any) -> bool:
         """Validation keeps the script's own batch, which its code may count on."""

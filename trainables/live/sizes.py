@@ -26,6 +26,12 @@ def of_batch(batch: Any, asked: int | None) -> int:
     return count if 2 * votes > len(shapes) else UNKNOWN
 
 
+def of_item(batch: Any) -> int:
+    """Of one that may be a batch itself. Its collate function may have wrapped it in a batch of one."""
+    shape = next((tensor.shape for tensor in batches.tensors(batch) if tensor.dim()), [1])
+    return int(shape[1] if shape[0] == 1 and len(shape) > 1 else shape[0])
+
+
 def _listed(batch: Any, asked: int | None) -> int | None:
     """The length of its list of samples, such as sequences that were not padded. None if it has none."""
     if isinstance(batch, list | tuple) and len({_kind(each) for each in batch}) == 1:

@@ -14,7 +14,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from scalesweep.trainables.hooks.patcher import Function, around, assign
 from scalesweep.trainables.live import sizes
 from scalesweep.trainables.live.iterations import Iteration, Iterations
-from scalesweep.trainables.training import origins
+from scalesweep.trainables.training import batches, origins
 from scalesweep.trainables.training.loaders import Feed, Loaders
 from scalesweep.trainables.vocabulary.axes import LOADER_ATTRIBUTES
 
@@ -57,6 +57,7 @@ class Tap:
         self._iterator: Any = None
         self._drawn: Any = None
         self._is_map = not isinstance(loader.dataset, IterableDataset)
+        self._declared, self._has_batched_items = batches.made_by(loader.dataset, loader.batch_size), False
         self._left: int | None = None  # batches until the epoch's end, once the source has been restarted
         self.given = 0  # to the training
         hash(identity := weakref.ref(loader))  # a reference can be hashed later only if it was while alive
@@ -167,6 +168,9 @@ class Tap:
         indices: Any = self._drawn and next(self._drawn, None)
         indices = self._iterator.indices if isinstance(self._iterator, Feed) else indices
         asked = len(indices) if hasattr(indices, "__len__") else self.loader.batch_size
+        if self._declared and (self._has_batched_items or sizes.of_item(batch) == self._declared):
+            self._has_batched_items = True
+            return batch, min(self._declared, sizes.of_item(batch))
         if not (asked and self._is_map and hasattr(indices, "__len__")):
             return batch, sizes.of_batch(batch, asked)
         return batch, asked

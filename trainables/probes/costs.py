@@ -15,6 +15,7 @@ from scalesweep.trainables.levers.precision import AUTOCAST
 from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import length_of
 from scalesweep.trainables.timing import limits
+from scalesweep.trainables.training import batches
 
 _LOAD_SECONDS = 0.1
 
@@ -22,7 +23,8 @@ _LOAD_SECONDS = 0.1
 def loading(run: Run, loader: DataLoader[Any]) -> dict[str, float | None]:
     """Loads samples as a worker would. Time that is not spent computing is spent waiting for storage."""
     count, size = run.ledger.usual()
-    if loader.batch_sampler is None:
+    made = batches.made_by(loader.dataset, loader.batch_size) if size > 1 else None
+    if loader.batch_sampler is None or made:
         size = 1  # each item is a batch
     dataset, samples = loader.dataset, count * size
     source: Iterator[Any]
@@ -55,7 +57,7 @@ def loading(run: Run, loader: DataLoader[Any]) -> dict[str, float | None]:
     }
     if loader.num_workers:
         torch.set_num_threads(threads)
-    return {**found, "dataset_samples": length_of(dataset)}
+    return {**found, "dataset_samples": (items := length_of(dataset)) and items * (made or 1)}
 
 
 def _queued_s() -> float:

@@ -133,3 +133,10 @@ class Pinnable:
 
     def pin_memory(self) -> "Pinnable":
         return Pinnable(map_leaves(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x, self.batch))
+
+
+def made_by(dataset: Any, batch_size: int | None) -> int | None:
+    """The size of the batches that a dataset says it makes itself, if its loader takes one item at a time."""
+    options = getattr(dataset, "__dict__", {}) if batch_size == 1 else {}
+    sizes = (size for name, size in options.items() if re.search("batch_?size$", name) and type(size) is int)
+    return next((size for size in sizes if size > 1), None)
