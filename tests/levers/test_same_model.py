@@ -353,6 +353,27 @@ def test_bf16_steps_aside_once_it_would_limit_a_regression(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["bf16", "tf32"])
+def test_and_before_lbfgs_takes_over_whose_search_it_would_stall(precision, device):
+    code = """
+        x = torch.rand(512, 2).to(device)
+        y = torch.sin(4 * x.sum(1, keepdim=True)) + 0.05 * torch.randn(512, 1).to(device)
+        model = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1)).to(device)
+        def closure():
+            model.zero_grad()
+            (loss := F.mse_loss(model(x), y)).backward()
+            return loss
+        adam = torch.optim.Adam(model.parameters(), 0.003)
+        for step in range(100):
+            adam.step(closure)
+        torch.optim.LBFGS(model.parameters(), max_iter=200, line_search_fn="strong_wolfe").step(closure)
+        result = [1000 * closure().item()]
+        """
+    levered = same(code, {"precision": precision}, device, 0.1)
+    assert "L-BFGS" in levered.why("precision") and levered.share("precision") > 0.9
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_hook_that_comes_later_gets_the_scripts_own_precision(device):
     hook = "if step == 30: model.first.register_forward_hook(lambda m, i, o: kept.append(o.detach()))"
     code = loop(setup="kept = []", before=hook) + "result = [len([each.cpu().numpy() for each in kept])]"

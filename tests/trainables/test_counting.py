@@ -251,3 +251,18 @@ def test_a_model_that_is_given_arrays(script):
         """
     )
     assert_rate(outcome, 6 / 0.02)
+
+
+@pytest.mark.parametrize(("batches", "passes"), [("itertools.repeat(torch.rand(4, 4))", 1), ("loader(4, 4000)", 5)])
+def test_each_pass_of_lbfgs_counts_and_each_batch_once(script, batches, passes):
+    code = f"""
+        model = Net()
+        optimizer = torch.optim.LBFGS(model.parameters(), 1e-3, 5, 99, 0, 0)
+        for x in {batches}:
+            def closure():
+                optimizer.zero_grad()
+                (loss := model(x).exp().mean()).backward()
+                return loss
+            optimizer.step(closure)
+        """
+    assert_rate(script(code, measure=LONGER), 4 / 0.02 / passes)

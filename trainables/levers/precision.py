@@ -17,6 +17,7 @@ from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage, switch_in_calls
 from scalesweep.trainables.training import batches, rerun
 from scalesweep.trainables.training.model import Call, Layer, Model, Order, has_ranks
+from scalesweep.trainables.training.steps import is_quasi_newton
 from scalesweep.trainables.training.training import Training
 
 AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -98,6 +99,12 @@ def install(training: Training, precision: str, patches: Patches) -> None:
     def require(model: Model) -> None:
         if why := lacking(precision, model.device):
             model.refuse(_AXIS, why)
+        elif training.guarded and precision != "fp32" and any(map(is_quasi_newton, training.steps.optimizers)):
+            model.refuse(_AXIS, "L-BFGS learns from the small differences between gradients, which rounding would hide")
+
+    def require_of_all() -> None:
+        for model in training.models.all:
+            require(model)
 
     dtype, regions = AUTOCAST.get(precision), Regions()
     # No audit could tell one half precision from the script's other, so a real training's own stays.
@@ -107,6 +114,8 @@ def install(training: Training, precision: str, patches: Patches) -> None:
     else:
         switch_tf32(training, precision == "tf32", patches)
     patches.add(training.models.on_new, require)
+    patches.add(training.steps.on_optimizer, require_of_all)
+    require_of_all()
     if precision != "fp16" and not training.guarded:  # a real training's checkpoints need the script's scaler
 
         @patches.around(torch.amp.GradScaler, "__init__")

@@ -36,6 +36,7 @@ class Counting:
         steps.around_backward.append(self._backward)
         steps.on_unseen.append(self._ledger.forget)
         steps.on_update.append(self._after_update)
+        steps.has_loader = self._ledger.has_loader
 
     def begin_anew(self) -> None:
         self.dtypes, self.is_compiled = set(), False

@@ -188,7 +188,7 @@ class Ledger:
         if not (stated := self._job.settings["batch_per_gpu"]):
             raise Invalid(
                 f"The script's batch size is not known: {why}. Give the samples of one backward pass as "
-                "grid.batch_per_gpu."
+                "--set grid.batch_per_gpu=N."
             )
         return int(stated * self.cards)
 

@@ -20,6 +20,10 @@ def _weights(optimizer: Any) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+def is_quasi_newton(optimizer: Any) -> bool:
+    return any("BFGS" in each.__name__ for each in type(optimizer).__mro__)
+
+
 class Steps:
     """A step is one of the first optimizer to take any. Where no optimizer can be seen to, the weights show it.
 
@@ -34,6 +38,7 @@ class Steps:
         self.on_update: list[Callable[[Any], None]] = []  # any optimizer has stepped
         self.on_succession: list[Callable[[], None]] = []  # another optimizer is counted from here on
         self.on_unseen: list[Callable[[], None]] = []  # the passes so far belonged to steps that were not seen
+        self.has_loader: Callable[[], bool] = lambda: False
         self._next_alarm = 0
         self._alarms: dict[Callable[[], None], int] = {}
         self.count = 0
@@ -178,6 +183,8 @@ class Steps:
 
     def _is_counted(self, optimizer: Any) -> bool:
         self.stepped.add(optimizer)
+        if self._unseen.period and is_quasi_newton(optimizer) and not self.has_loader():
+            return False  # one call of it is any number of updates
         if self._lead() is not None:
             weights = optimizer.param_groups[0]["params"]
             if weights and weights[0] is self.first_weight():  # frameworks wrap optimizers
