@@ -224,6 +224,76 @@ def test_a_gradient_penalty_that_begins_later(settings, device):
     assert same(code, settings, device, 5e-3).share(*settings) > 0.4
 
 
+PENALTY = (
+    "(out - 1).square().mean() + (torch.autograd.grad(out.sum(), x, create_graph=True)[0].square().sum() if {} else 0)"
+)
+LENT = "lent = {name: (2 * each.detach()).requires_grad_() for name, each in model.named_parameters()}"
+PENALISED = {
+    "after a new optimizer": loop(loss=PENALTY.format("late")).replace(
+        "    out = model(x)", "    if step == 30: torch.optim.SGD(model.parameters())\n    out = model(x)"
+    ),
+    "after a change of mode": loop(loss=PENALTY.format("late")).replace("model(x)", "model.train()(x); model.eval()"),
+    "of a Jacobian": loop(
+        loss="out.square().mean() + late * torch.autograd.grad("
+        "out, x, torch.ones(3, 16, 2).to(device), retain_graph=True, is_grads_batched=True)[0].square().sum()"
+    ),
+    "of lent weights": loop(setup=LENT, loss=PENALTY.format("late")).replace(
+        "model(x)", "torch.func.functional_call(model, lent, x)"
+    ),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "axis"), [*((name, "cuda_graphs") for name in PENALISED), ("of a Jacobian", "compile")]
+)
+def test_a_penalty_is_that_of_the_call_as_it_was_made(name, axis, device):
+    code = PENALISED[name].replace("late = step >= 30", "late, x = step >= 30, x.clone().requires_grad_()")
+    assert same(code + "result = result[:33]", {axis: True}, device, 5e-3).share(axis) > 0.4
+
+
+HALVING = """
+class Halving(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {}) / 2 if function is linear else function(*args, **kwargs or {})
+linear = F.linear
+"""
+AROUND = {
+    "a function mode": (HALVING, "Halving()"),
+    "cached weights": ("nn.utils.parametrizations.weight_norm(model.first)", "nn.utils.parametrize.cached()"),
+    "compressed activations": (
+        "",
+        "torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().round(), lambda x: x)",
+    ),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", AROUND)
+def test_what_the_script_puts_around_a_call_is_not_replayed_away(name, device):
+    setup, context = AROUND[name]
+    call = f"with {context} if late else __import__('contextlib').nullcontext(): out = model(x) + model(-x)"
+    assert same(loop(setup=setup).replace("out = model(x)", call), {"cuda_graphs": True}, device).share("cuda_graphs")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["bf16", "tf32"])
+def test_a_physics_loss_keeps_the_scripts_precision_and_another_model_does_not(precision, device):
+    code = """
+        model, other = (nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 1)).to(device) for _ in range(2))
+        optimizer = torch.optim.Adam([*model.parameters(), *other.parameters()], 3e-3)
+        for step in range(100):
+            x = torch.rand(64, 1).to(device).requires_grad_()
+            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+            optimizer.zero_grad()
+            ((slope - x.cos()).square().mean() + (other(x) - torch.randn_like(x)).square().mean()).backward()
+            optimizer.step()
+        result = model[0].weight.flatten().tolist()
+        """
+    levered = same(code, {"precision": precision}, device, 1e-5)
+    assert "derivatives" in levered.why("precision") and levered.share("precision") > 0.9
+
+
 OF_AN_ACTIVATION = {
     "hook": "late and out[1].register_hook(lambda g: extra.append(g.abs().sum()) or 3 * g) and 0",
     "retained": "(late and out[1].retain_grad()) or 0",
@@ -332,7 +402,8 @@ def test_half_precision_is_for_training_calls_alone(precision, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_bf16_steps_aside_once_it_would_limit_a_regression(device):
+@pytest.mark.parametrize("more", ["0", "1e-9 * model(x[:8]).mean()"], ids=["one call", "a lesser call after it"])
+def test_bf16_steps_aside_once_it_would_limit_a_regression(more, device):
     code = """
         x = torch.rand(512, 4, device=device)
         y = 300 + x.sum(1, keepdim=True)
@@ -342,12 +413,12 @@ def test_bf16_steps_aside_once_it_would_limit_a_regression(device):
         for step in range(2000):
             optimizer.zero_grad()
             loss = F.mse_loss(model(x), y)
-            loss.backward()
+            (loss + MORE).backward()
             optimizer.step()
             schedule.step()
         result = [loss.item() ** 0.5]
         """
-    levered = same(code, {"precision": "bf16"}, device, 0.02)
+    levered = same(code.replace("MORE", more), {"precision": "bf16"}, device, 0.02)
     assert "resolution" in levered.why("precision") or "off by" in levered.why("precision")
     assert levered.share("precision") > 0
 

@@ -16,8 +16,9 @@ from scalesweep.trainables.graphs.outputs import Outputs
 from scalesweep.trainables.graphs.saved import Saved
 from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.training import batches, chance, graph, rerun
-from scalesweep.trainables.training.intermediates import Recording
+from scalesweep.trainables.training.intermediates import Recording, are_batched
 from scalesweep.trainables.training.model import Call, Model, roots
+from scalesweep.trainables.training.parts import ENTRY
 from scalesweep.trainables.training.reach import is_scalar
 from scalesweep.trainables.training.snapshot import WHOLE, Place, Snapshot, value_at
 from scalesweep.trainables.training.tally import StepAside
@@ -99,8 +100,8 @@ class Capture:
         self._handed = Outputs(self.outputs, [*self._inputs, *aliases.values(), *state.placed])
         self.outputs, self.intermediate = self._handed.copied, self._handed.intermediate
         # Hooks and custom functions run in the backward pass, by when the script may have changed what they read.
-        has_python = "register_hook" in state.reach.called or any(map(graph.is_python, graph.nodes(self.outputs)))
-        self._state = weakref.ref(state) if has_python else None
+        self._has_python = "register_hook" in state.reach.called or any(map(graph.is_python, graph.nodes(self.outputs)))
+        self.state: Callable[[], Any] = weakref.ref(state)
 
     def _run(self, module: nn.Module, before: Snapshot) -> None:
         with self._saved.hooks():
@@ -183,8 +184,10 @@ class Capture:
 
     def backward(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         """A weight that only unused outputs depend on gets no gradient, rather than zeros, as in the plain script."""
+        if are_batched(gradients):
+            return self._differentiate(gradients)
         used = tuple(each is not None for each in gradients)
-        is_as_recorded = self._state is None or ((state := self._state()) is not None and state.holds())
+        is_as_recorded = not self._has_python or ((state := self.state()) is not None and state.holds())
         if (recorded := self._backwards.get(used)) is None or not is_as_recorded:
             if used not in self._backwards and len(self._backwards) < _MOST_BACKWARDS:
                 self._backwards[used] = None
@@ -200,11 +203,16 @@ class Capture:
         copies = iter(torch._foreach_mul(present, 1) if present else ())
         return [None if each is None else next(copies) for each in found]
 
-    def again(self, arguments: Any, moment: rerun.Moment) -> list[torch.Tensor]:
-        """A replay's outputs, made without a graph."""
+    def again(self, arguments: Any, moment: rerun.Moment, state: Snapshot) -> list[torch.Tensor]:
+        """A replay's outputs, made without a graph. The script may since have changed the `state` of its call."""
         model, self.is_rerun = self.model(), True
         assert model
-        with rerun.around_backward(self._layers):  # a part is run again outside the levers that lay around it
+        with Patches() as patches:
+            patches.enter_context(rerun.around_backward(self._layers))  # a part is outside the levers around it by now
+            patches.set(nn.Module, ENTRY, None)  # nor is any of its modules a new model
+            if not state.holds():
+                patches.enter_context(Snapshot(roots(model.inner), self.device.type).rewinding())
+                state.restore()
             before = Snapshot(roots(model.inner), self.device.type)
             with before.rewinding(), moment.again(), recurrent.dropout_apart:
                 output = self.inner(model.inner, *arguments)
@@ -223,7 +231,8 @@ class _Replay(torch.autograd.Function):
     def forward(context: Any, capture: Capture, arguments: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.capture, context.arguments, capture.user = capture, arguments, weakref.ref(context)
         moment = rerun.Moment(capture.device, capture.draws)
-        context.recording = Recording(capture.intermediate, functools.partial(capture.again, arguments, moment))
+        again = functools.partial(capture.again, arguments, moment, capture.state())
+        context.recording = Recording(capture.intermediate, again)
         outputs = capture.forward(tensors)
         constant = (new for new, own in zip(outputs, capture.outputs, strict=True) if not own.requires_grad)
         context.mark_non_differentiable(*constant)

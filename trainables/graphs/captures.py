@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 from scalesweep.trainables.graphs import recorder
 from scalesweep.trainables.graphs.capture import Capture, WritesOtherwise
 from scalesweep.trainables.training import batches, rerun
 from scalesweep.trainables.training.model import Call, Model
+from scalesweep.trainables.training.parts import saves_otherwise
 from scalesweep.trainables.training.reach import is_scalar
 from scalesweep.trainables.training.snapshot import WHOLE, Snapshot, value_at
 from scalesweep.trainables.training.tally import StepAside
@@ -108,8 +110,10 @@ def find(model: Model, kept: Captures, inner: Call, args: Any, kwargs: Any) -> C
     kept.calls += 1
     if state is None:
         raise StepAside("what the model reads in Python keeps changing")
-    if torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled():
+    if torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled() or parametrize._cache_enabled:
         return None
+    if saves_otherwise():
+        raise StepAside("the script has its own way of saving activations for the backward pass")
     if state.written is None:
         model.tally.is_warming = True
         return None

@@ -18,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
 from scalesweep.trainables.training import graph, rerun
-from scalesweep.trainables.training.intermediates import Recording
+from scalesweep.trainables.training.intermediates import Recording, are_batched
 from scalesweep.trainables.training.model import Call, Layer, Model, Order
 from scalesweep.trainables.training.tally import StepAside, reason
 from scalesweep.trainables.training.training import Training
@@ -99,13 +99,13 @@ class _Compiled:
 
 
 def _keep_a_plain_way(piece: Any, intermediate: set[int], inputs: Any, outputs: Any, moment: rerun.Moment) -> None:
-    """Compiled gradients cannot be differentiated, and call no activation's hook. The plain piece then gives them."""
+    """Compiled gradients cannot be differentiated or batched, and call no activation's hook. The plain piece can."""
     nodes = [getattr(each, "grad_fn", None) for each in outputs]
     node = next((each for each in nodes if each and graph.is_compiled(each)), None)
     if node is None:
         return
     places = {each.output_nr: at for at, each in enumerate(outputs) if nodes[at] is node}
-    edges, held = node.next_functions, [inputs]
+    edges, held, batched = node.next_functions, [inputs], list[Any]()
 
     def again() -> list[Any]:
         with moment.again():  # on copies of the buffers, which the first run has already updated
@@ -116,8 +116,13 @@ def _keep_a_plain_way(piece: Any, intermediate: set[int], inputs: Any, outputs: 
 
     node.recording = recording = Recording({number for number, at in places.items() if at in intermediate}, again)
 
+    def hold_back(seeds: Any) -> Any:
+        batched[:] = seeds if are_batched(seeds) else ()
+        return (None,) * len(batched) or None
+
     def replace(compiled: Any, seeds: Any) -> Any:
-        if torch.is_grad_enabled() or recording.hooks:
+        if torch.is_grad_enabled() or recording.hooks or batched:
+            seeds = batched or seeds
             sources = [each for each in held[0] if isinstance(each, torch.Tensor) and each.requires_grad]
             made = recording.outputs()
             given = [None if each is None else seed for each, seed in zip(made, seeds, strict=False)]
@@ -128,6 +133,7 @@ def _keep_a_plain_way(piece: Any, intermediate: set[int], inputs: Any, outputs: 
             held.clear()
         return compiled
 
+    node.register_prehook(hold_back)
     node.register_hook(replace)
 
 

@@ -15,13 +15,14 @@ from scalesweep.trainables.arithmetic.scaler import Scaler
 from scalesweep.trainables.arithmetic.tf32 import Tf32
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage, switch_in_calls
-from scalesweep.trainables.training import batches, rerun
+from scalesweep.trainables.training import batches, graph, rerun
 from scalesweep.trainables.training.model import Call, Layer, Model, Order, has_ranks
 from scalesweep.trainables.training.steps import is_quasi_newton
 from scalesweep.trainables.training.training import Training
 
 AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _AXIS = "precision"
+_WALK_EVERY = 64  # steps
 
 
 def autocast(precision: str | None, device_type: str) -> contextlib.AbstractContextManager[Any]:
@@ -95,11 +96,31 @@ class _Half:
         return output
 
 
+class _Derivatives:
+    """No audit sees how far rounding moves the derivative of an output, and a physics loss is made of those."""
+
+    def __init__(self, training: Training) -> None:
+        self._training, self._walked = training, -_WALK_EVERY
+
+    def __call__(self, grad: Function, *args: Any, **kwargs: Any) -> Any:
+        found, step = grad(*args, **kwargs), self._training.steps.count
+        is_due = not 0 < step - self._walked < _WALK_EVERY and not self._training.models.is_inside
+        if is_due and any(each.requires_grad for each in batches.tensors(found)):
+            self._walked, trained = step, set(map(id, graph.leaves(batches.tensors(found))))
+            models = self._training.models.all
+            own = [each for each in models if not trained.isdisjoint(map(id, each.module.parameters()))]
+            for model in own or models:  # one may have been lent its weights
+                model.refuse(_AXIS, "the loss holds derivatives of the model, whose rounding cannot be checked")
+        return found
+
+
 def install(training: Training, precision: str, patches: Patches) -> None:
+    must_resolve = training.guarded and precision != "fp32"
+
     def require(model: Model) -> None:
         if why := lacking(precision, model.device):
             model.refuse(_AXIS, why)
-        elif training.guarded and precision != "fp32" and any(map(is_quasi_newton, training.steps.optimizers)):
+        elif must_resolve and any(map(is_quasi_newton, training.steps.optimizers)):
             model.refuse(_AXIS, "L-BFGS learns from the small differences between gradients, which rounding would hide")
 
     def require_of_all() -> None:
@@ -116,6 +137,8 @@ def install(training: Training, precision: str, patches: Patches) -> None:
     patches.add(training.models.on_new, require)
     patches.add(training.steps.on_optimizer, require_of_all)
     require_of_all()
+    if must_resolve:
+        patches.add(training.steps.around_grad, _Derivatives(training))
     if precision != "fp16" and not training.guarded:  # a real training's checkpoints need the script's scaler
 
         @patches.around(torch.amp.GradScaler, "__init__")

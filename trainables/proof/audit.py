@@ -37,6 +37,12 @@ def _suspicion(layer: Layer) -> tuple[bool, bool]:
     return layer.is_frozen, layer.order is Order.GRAPHS
 
 
+def _weight(step: Step) -> float:
+    """Of a model's calls in one pass, the one that moves the loss most is audited. Ranks must choose alike."""
+    seeds = [each for each in step.seeds if each is not None and each.layout is torch.strided and not each.is_nested]
+    return 0 if step.model.has_peers else sum(float(each.abs().nansum()) for each in seeds)
+
+
 class Auditor:
     def __init__(self, training: Training) -> None:
         self._training = training
@@ -83,7 +89,7 @@ class Auditor:
         inner(tensors, *args, **kwargs)
         self._backwards += 1
         if self._pending:
-            steps = {step.model: step for step in self._pending if step.is_complete()}
+            steps = {step.model: step for step in sorted(self._pending, key=_weight) if step.is_complete()}
             self._pending = [step for step in self._pending if step.model not in steps]
             for step in steps.values():
                 self._audit(step, self._loss(tensors))

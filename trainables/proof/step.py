@@ -11,6 +11,7 @@ from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.proof.distance import Results, require_alike
 from scalesweep.trainables.proof.operators import Diverged, Operators
 from scalesweep.trainables.training import batches, rerun
+from scalesweep.trainables.training.intermediates import are_batched
 from scalesweep.trainables.training.model import Layer, Model, Order, roots
 from scalesweep.trainables.training.reach import is_scalar
 from scalesweep.trainables.training.snapshot import Snapshot, tensors_at
@@ -40,7 +41,7 @@ class Step:
 
     def listen(self, output: Any) -> None:
         def note(seeds: list[Any], at: int, gradient: torch.Tensor | None) -> None:
-            if gradient is not None:
+            if gradient is not None and not are_batched([gradient]):
                 seeds[at] = gradient.detach().clone()
 
         tensors = batches.reachable_tensors(output)

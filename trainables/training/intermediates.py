@@ -4,10 +4,11 @@ A lever may hand out a copy: widened from half precision, or made by a recording
 layers used the original, so `register_hook`, `retain_grad` and `autograd.grad` on the copy would miss their part.
 """
 
+import contextlib
 import inspect
 import weakref
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,11 +33,31 @@ class Recording:
 
     def outputs(self) -> Sequence[Any]:
         """With the script's hooks. If there are any, the node's backward pass must go through these."""
-        outputs = self._again()
+        with _outside_vmap():
+            outputs = self._again()
         for at, hooks in self.hooks.items():
             for hook in hooks.values():
                 outputs[at].register_hook(hook)
         return outputs
+
+
+def are_batched(seeds: Sequence[Any]) -> bool:
+    """Under `is_grads_batched`, as for a Jacobian. No recorded kernel takes such."""
+    return any(each is not None and torch._C._functorch.is_legacy_batchedtensor(each) for each in seeds)
+
+
+@contextlib.contextmanager
+def _outside_vmap() -> Iterator[None]:
+    """In which nothing random may be drawn."""
+    torch._C._vmapmode_increment_nesting()
+    depth = torch._C._vmapmode_decrement_nesting()
+    for _ in range(depth):
+        torch._C._vmapmode_decrement_nesting()
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            torch._C._vmapmode_increment_nesting()
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from scalesweep.trainables.hooks.patcher import Function
 from scalesweep.trainables.training import batches
@@ -27,6 +29,7 @@ Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 _has_gradients, _is_tracing = torch.is_grad_enabled, torch._C._is_tracing
 _is_transforming = torch._C._are_functorch_transforms_active
+_modes = torch._C._len_torch_function_stack
 _COMPILER = vars(torch.compiler)
 _COLLECTIVES = {
     *("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "broadcast", "barrier"),
@@ -70,6 +73,11 @@ class Layer:
 def is_exporting() -> bool:
     """Under a tracer or one of torch.func's transforms."""
     return _is_tracing() or _is_transforming() or torch.compiler.is_compiling()
+
+
+def _is_intercepted() -> bool:
+    """By a function mode that may change any call's result, as a default device does not."""
+    return bool(_modes()) and any(type(each) is not DeviceContext for each in _get_current_function_mode_stack())
 
 
 def has_ranks() -> bool:
@@ -208,7 +216,7 @@ class Model:
 
         So evaluation keeps the script's own arithmetic, even where the script forgets `eval()` or `no_grad()`.
         """
-        if not self.layers:
+        if not self.layers or _is_intercepted():
             return self.call(*args, **kwargs)
         site, trains = None, False
         if _has_gradients() and not (_is_tracing() or _is_transforming() or _COMPILER.get("_is_compiling_flag")):
@@ -257,7 +265,7 @@ class Model:
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`module` is the inner one, or DataParallel's replica of it."""
         if not self.trains:
-            evaluates = not (module.training or _has_gradients() or is_exporting())
+            evaluates = not (module.training or _has_gradients() or is_exporting() or _is_intercepted())
             if evaluates and self._evaluate and module is self._inner():
                 return self._evaluate(self, args, kwargs)
             return self.plain(module, args, kwargs)

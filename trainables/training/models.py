@@ -29,7 +29,7 @@ class Models:
         self._device_type, self._steps, self._tally, self.guarded = device_type, steps, tally, guarded
         self._all: list[Model] = []
         self._layers: list[Layer] = []
-        self._inside = False
+        self.is_inside = False  # a model's call
         self._looks = _MOST_LOOKS
 
     @property
@@ -61,12 +61,12 @@ class Models:
     @contextlib.contextmanager
     def within(self) -> Iterator[None]:
         """For running a model's code from outside its own call: none of its parts is taken for another model."""
-        before, self._inside = self._inside, True
+        before, self.is_inside = self.is_inside, True
         self._look()
         try:
             yield
         finally:
-            self._inside = before
+            self.is_inside = before
             self._look()
 
     def watch(self, patches: Patches) -> None:
@@ -83,7 +83,7 @@ class Models:
             compiled = vars(module)[ENTRY]
 
             def first_call(*args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling() or self._inside or not self.is_looking:
+                if is_dynamo_compiling() or self.is_inside or not self.is_looking:
                     return compiled(*args, **kwargs)
                 return self._meet(module, sys._getframe(2), args, kwargs)
 
@@ -128,7 +128,7 @@ class Models:
                 return module._call_impl(*args, **kwargs)
             return self._meet(module, sys._getframe(2), args, kwargs)
 
-        setattr(nn.Module, ENTRY, meet if self.is_looking and not self._inside else None)
+        setattr(nn.Module, ENTRY, meet if self.is_looking and not self.is_inside else None)
 
     def _meet(self, module: nn.Module, caller: Any, args: Any, kwargs: Any) -> Any:
         own = getattr(vars(module).get(ENTRY), "compiled", None)
@@ -144,16 +144,16 @@ class Models:
 
     def _adopt(self, model: Model) -> None:
         def outer(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or self._inside or threading.get_ident() != model.thread:
+            if is_dynamo_compiling() or self.is_inside or threading.get_ident() != model.thread:
                 return model.plain(model.module, args, kwargs)
             if self.is_looking:
                 with self.within():
                     return model.enter(sys._getframe(2), args, kwargs)
-            self._inside = True
+            self.is_inside = True
             try:
                 return model.enter(sys._getframe(2), args, kwargs)
             finally:
-                self._inside = False
+                self.is_inside = False
 
         def inner(*args: Any, **kwargs: Any) -> Any:
             return model.plain(model.inner, args, kwargs) if is_dynamo_compiling() else model.levered(*args, **kwargs)

@@ -30,13 +30,15 @@ class Entry(functools.partial[Any]):
         return type(None), ()  # for the modules that copy all their attributes, as RNNs do
 
 
-def _may_run_again() -> Any:
-    """As a checkpointed part does in the backward pass, by when nothing wraps it. A capture has hooks of its own."""
-    assert _saving_hooks
-    hooks = _saving_hooks(True)
-    return not torch.is_grad_enabled() or (
-        hooks and not str(getattr(hooks[0], "__module__", "")).startswith("scalesweep.")
-    )
+def saves_otherwise() -> bool:
+    """Whether the script checkpoints, compresses or moves what is saved for the backward pass. A capture is ours."""
+    hooks = _saving_hooks and _saving_hooks(True)
+    return bool(hooks) and not str(getattr(hooks[0], "__module__", "")).startswith("scalesweep.")  # type: ignore[index]
+
+
+def _may_run_again() -> bool:
+    """As a checkpointed part does in the backward pass, by when nothing wraps it."""
+    return not torch.is_grad_enabled() or saves_otherwise()
 
 
 class Parts:

@@ -252,9 +252,10 @@ class Snapshot:
                     data.copy_(content)
             for array, content in arrays:
                 array[...] = content
-            self._restore()
+            self.restore()
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
+        """Puts Python's values back, though not the content of tensors."""
         values = {(id(holder), key): before for holder, key, before in self._slots}
         values |= {(id(holder), key): was for holder, earlier in self._dicts for key, was in earlier.items()}
         wholes = {id(each): was for each, was in (*self._sequences, *zip(self._flat, self._flat_copies, strict=True))}
