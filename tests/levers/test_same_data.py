@@ -139,6 +139,22 @@ def test_a_dataset_that_keeps_records_is_read_as_it_is(setup, item, settings):
     assert same(loop(item, setup), settings).why(next(iter(settings)))
 
 
+@pytest.mark.parametrize("settings", [{"cache": "host"}, {"persistent_workers": True}])
+@pytest.mark.parametrize("seed", ["torch.initial_seed()", "torch.utils.data.get_worker_info().seed"])
+def test_so_is_one_that_augments_by_its_workers_seed(seed, settings):
+    same(loop(f"label = random.Random({seed} + at).random()", loader="data, 40, num_workers=1"), settings)
+
+
+def test_but_a_function_that_seeds_the_workers_does_not_stand_in_the_way():
+    loader = "data, 40, num_workers=1, worker_init_fn=lambda _: random.seed(torch.initial_seed())"
+    assert same(loop(loader=loader), {"persistent_workers": True}).share("persistent_workers") == 1
+
+
+def test_new_workers_do_not_repeat_opencvs_noise():
+    levered = run(loop("label = cv2.randu(np.zeros(1), 0, 1).item()", "import cv2"), {"workers": 2})
+    assert len({label for _, labels in levered.result[:-1] for label in labels}) == 1600 and levered.share("workers")
+
+
 @pytest.mark.parametrize("follows", [False, True])
 def test_a_sampler_of_the_scripts_own_is_asked_for_each_batch_in_its_turn(follows):
     sampler = """

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import multiprocessing
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,6 +49,8 @@ def iterator(
 
 
 def _begin(fetch: Function, own: Function | None, number: int) -> None:
+    if opencv := sys.modules.get("cv2"):  # torch seeds NumPy's generator, but each fork would repeat this one
+        opencv.setRNGSeed(torch.initial_seed() % 2**31)
     if own:
         own(number)
     around(_MapDatasetFetcher, "fetch")(fetch)

@@ -23,6 +23,7 @@ from scalesweep.trainables.hooks.patcher import Function, around
 from scalesweep.trainables.hooks.trail import Trail
 from scalesweep.trainables.timing import limits
 from scalesweep.trainables.training import chance
+from scalesweep.trainables.training.reach import Reach
 from scalesweep.trainables.training.snapshot import Snapshot, checksum, stamp
 from scalesweep.trainables.training.tally import StepAside
 
@@ -69,6 +70,10 @@ def _as_array(table: Any, lengths: Any) -> Any:
     return table.swapaxes(0, next(at for at, size in enumerate(table.shape) if size in lengths))
 
 
+def _names_seed(reach: Reach) -> bool:
+    return "initial_seed" in reach.users_names or {"get_worker_info", "seed"} <= reach.users_names
+
+
 class Watch:
     def __init__(self, loader: DataLoader[Any], roots: Sequence[Any], by_rows: bool = True) -> None:
         self._subsets, dataset = [], loader.dataset
@@ -82,6 +87,8 @@ class Watch:
             each if type(each) is list else _as_array(each, self.lengths) for each in self.reach.tables
         ]
         self._outlines = self._outline()
+        # A `worker_init_fn` among the roots may well name the seed.
+        self._reads_seed = _names_seed(self.reach) and _names_seed(Reach([loader.dataset, loader.collate_fn]))
 
     def _outline(self) -> list[int]:
         return [each.data_ptr() if isinstance(each, torch.Tensor) else len(each) for each in self.reach.tables]
@@ -119,6 +126,8 @@ class Watch:
     def require_visible(self) -> None:
         if self.reach.opaque:
             raise StepAside(f"the dataset uses a {type(self.reach.opaque[0]).__name__}, whose changes cannot be seen")
+        if self._reads_seed:
+            raise StepAside("the dataset reads its worker's seed, which is new in each epoch")
         if self.snapshot.placed:
             raise StepAside("the dataset uses tensors on the GPU, which no worker can read")
 
