@@ -402,8 +402,8 @@ def test_half_precision_is_for_training_calls_alone(precision, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("more", ["0", "1e-9 * model(x[:8]).mean()"], ids=["one call", "a lesser call after it"])
-def test_bf16_steps_aside_once_it_would_limit_a_regression(more, device):
+@pytest.mark.parametrize("trained", ["loss", "loss + 1e-9 * model(x[:8]).mean()"])
+def test_bf16_steps_aside_once_it_would_limit_a_regression(trained, device):
     code = """
         x = torch.rand(512, 4, device=device)
         y = 300 + x.sum(1, keepdim=True)
@@ -413,14 +413,32 @@ def test_bf16_steps_aside_once_it_would_limit_a_regression(more, device):
         for step in range(2000):
             optimizer.zero_grad()
             loss = F.mse_loss(model(x), y)
-            (loss + MORE).backward()
+            (TRAINED).backward()
             optimizer.step()
             schedule.step()
         result = [loss.item() ** 0.5]
         """
-    levered = same(code.replace("MORE", more), {"precision": "bf16"}, device, 0.02)
+    levered = same(code.replace("TRAINED", trained), {"precision": "bf16"}, device, 0.02)
     assert "resolution" in levered.why("precision") or "off by" in levered.why("precision")
     assert levered.share("precision") > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_or_a_likelihood_that_has_gone_below_zero(device):
+    code = """
+        model = nn.Sequential(nn.Linear(4, 32), nn.SiLU(), nn.Linear(32, 32), nn.SiLU(), nn.Linear(32, 2)).to(device)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3000)
+        for x in torch.rand(3000, 256, 4).to(device):
+            mean, spread = model(x).T
+            loss = (((mean - 30 - x.sum(1)) / spread.exp()).square() / 2 + spread).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+        """
+    levered = run(code, {"precision": "bf16"}, device)
+    assert "resolution" in levered.why("precision") and levered.share("precision") > 0.2
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -20,7 +20,7 @@ _NAME = "audit"
 _FIRST_STEPS = 8  # of a timed trial, which are never in its window
 _LOSS_EVERY = 64  # backward passes; reading the loss waits for the card
 _ROUND = 16  # calls; every regular audit falls on a multiple
-_FALL = 4  # of the loss since its lowest audit. Rounding that was harmless may no longer be
+_FALL = 0.75  # of what was left to learn at an audit. After that, rounding that was harmless may no longer be
 _SPARE, _CALLS_PER_SPARE = 2, 8192  # audits for states that differ only in their numbers
 
 
@@ -29,7 +29,7 @@ class _History:
     calls: int = 0
     spent: int = 0  # of the spare audits
     outlines: set[int] = field(default_factory=set)
-    lowest_loss: float = math.inf
+    due_below: float = math.inf  # a loss
 
 
 def _suspicion(layer: Layer) -> tuple[bool, bool]:
@@ -48,7 +48,7 @@ class Auditor:
         self._training = training
         self._pending: list[Step] = []
         self._backwards = 0
-        self._is_signed = False  # the loss has been negative, so its size says nothing
+        self._is_signed = False  # the loss has been negative
 
     @contextlib.contextmanager
     def auditing(self) -> Iterator[None]:
@@ -102,15 +102,23 @@ class Auditor:
             return None
         loss = float(roots[0].detach())
         self._is_signed |= loss < 0
-        return loss if 0 < loss < math.inf and not self._is_signed else None
+        return loss if math.isfinite(loss) else None
+
+    def _left(self, loss: float) -> float:
+        """To learn. A signed loss is mostly a logarithm, as a likelihood or a PSNR is, in which one unit is much."""
+        return max(1, loss, -loss / 10) if self._is_signed else loss
+
+    def _note_loss(self, history: _History, loss: float) -> None:
+        history.due_below = min(history.due_below, loss - _FALL * self._left(loss))
 
     def _follow_loss(self, tensors: Any) -> None:
         rounding = [model for model in self._training.models.all if any(layer.bits for layer in model.layers)]
         loss = self._loss(tensors) if rounding else None
         for model in rounding:
             history = model.notes.get(_NAME)
-            if history and loss and loss * _FALL < history.lowest_loss and not model.has_peers:
-                history.lowest_loss, model.is_proven = loss, False
+            if history and loss and loss < history.due_below and not model.has_peers:
+                self._note_loss(history, loss)
+                model.is_proven = False
 
     def _audit(self, step: Step, loss: float | None) -> None:
         """The step has been taken without levers, so one that fails here has not touched it."""
@@ -129,7 +137,7 @@ class Auditor:
                 self._training.objections[guilty[-1].axis] = objection
         tally.acting, model.is_proven, self._training.is_preparing = acting, True, True
         if loss and (history := model.notes.get(_NAME)):
-            history.lowest_loss = min(history.lowest_loss, loss)
+            self._note_loss(history, loss)
 
     def _objection(self, step: Step, layers: list[Layer], loss: float | None) -> str | None:
         model, objection = step.model, None
@@ -137,7 +145,7 @@ class Auditor:
             return "a step of a sharded model cannot be run again to check it"
         model.know_state()
         try:
-            self._training.audited.append(step.compare(layers, loss))
+            self._training.audited.append(step.compare(layers, loss and self._left(loss)))
         except Exception as error:
             objection = f"in a check of one step, {reason(error)}"
         if model.has_peers:

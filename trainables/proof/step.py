@@ -53,19 +53,22 @@ class Step:
     def is_complete(self) -> bool:
         return any(seed is not None for seed in self.seeds)
 
-    def compare(self, layers: Sequence[Layer], loss: float | None) -> float:
-        """Returns the gradient's relative error. Raises StepAside if the layers change more than its rounding."""
+    def compare(self, layers: Sequence[Layer], left: float | None) -> float:
+        """Returns the gradient's relative error. Raises StepAside if the layers change more than its rounding.
+
+        `left` is how far the loss has still to fall.
+        """
         if (state := self.model.state) and state.reach.has_iterator and "next" in state.reach.users_names:
             raise StepAside("the model takes values from an iterator, which cannot be put back")
         eager = [layer for layer in layers if not layer.is_frozen]
         has_halves = self._moment.autocast or any(each.element_size() < 4 for each in self.model.inner.parameters())
         bits = min([7 if has_halves else _BITS, *(layer.bits for layer in layers if layer.bits)])
-        errors = [self._compare_eager(eager, bits, loss)] if eager else []
+        errors = [self._compare_eager(eager, bits, left)] if eager else []
         if len(eager) < len(layers):
             errors.append(self._compare_frozen(eager, layers, bits))
         return max(errors)
 
-    def _compare_eager(self, layers: Sequence[Layer], bits: int, loss: float | None) -> float:
+    def _compare_eager(self, layers: Sequence[Layer], bits: int, left: float | None) -> float:
         record: list[Any] = []
         own = self._run([], Operators(record=record))
         found, usual = (self._run(*how, backward=False) for how in ((layers, Operators()), ([], Operators(bits))))
@@ -74,7 +77,7 @@ class Step:
         if found.layouts != own.layouts and any(layer.order is Order.LAYOUT for layer in layers):
             raise StepAside("the model hands a part of an activation to the script, whose views need its own layout")
         require_alike(own.outputs, found.outputs, usual.outputs)
-        self._require_resolution(own.outputs, found.outputs, loss)
+        self._require_resolution(own.outputs, found.outputs, left)
         try:
             found, usual = self._run(layers, Operators(follow=record)), self._run([], Operators(bits, follow=record))
         except Diverged:
@@ -113,7 +116,7 @@ class Step:
         require_alike(own.buffers, found.buffers, usual.buffers, norms=False)
         return require_alike(own.gradients, found.gradients, usual.gradients)
 
-    def _require_resolution(self, own: Results, found: Results, loss: float | None) -> None:
+    def _require_resolution(self, own: Results, found: Results, left: float | None) -> None:
         """Rounding that is small beside the outputs may be large beside what is left for them to learn."""
         pairs = zip(self.seeds, own.values(), found.values(), strict=False)
         moved = sum(
@@ -121,8 +124,10 @@ class Step:
             for seed, a, b in pairs
             if seed is not None and a is not None and b is not None and seed.shape == a.shape == b.shape
         )
-        if loss and moved > _OF_THE_LOSS * loss:
-            raise StepAside(f"rounding could move the loss by {moved / loss:.0%}, so the outputs need their resolution")
+        if left and moved > _OF_THE_LOSS * left:
+            raise StepAside(
+                f"the outputs need their resolution: rounding is {moved / left:.0%} of what is left to learn"
+            )
 
     def _run(
         self,
