@@ -78,6 +78,7 @@ FOLLOWED = {
     ),
     "a kept activation": loop("self.kept = h", loss="out.square().mean() + late * model.kept.abs().mean()"),
     "an unused output": loop("out = out, self.spare(h)", loss="sum(each.square().mean() for each in out[: 1 + late])"),
+    "a wrapper that is made at each step": loop().replace("model(x)", "nn.Sequential(model, nn.Tanh())(x)"),
     "two calls": loop(loss="(out - model(x + 1)).square().mean()"),
     "a short batch": loop(before="x = x[: 16 - 5 * (step % 7 == 6)]"),
     "a number beside the settings": loop("out = out * self.gain", before="model.step = step"),

@@ -266,3 +266,24 @@ def test_each_pass_of_lbfgs_counts_and_each_batch_once(script, batches, passes):
             optimizer.step(closure)
         """
     assert_rate(script(code, measure=LONGER), 4 / 0.02 / passes)
+
+
+WITHOUT_A_LOADER = {
+    "an actor beside a critic": ("actor(torch.rand(1, 4)); loss = model(torch.rand(8, 4)).mean()", 8, 2),
+    "a model that is fed its results": (
+        "x = torch.rand(8, 4); [model(x), loss := model(x + model(x).mean()).mean()]",
+        8,
+        3,
+    ),
+    "a wrapper that is made at each step": ("loss = nn.Sequential(model)(torch.rand(8, 4)).mean()", 8, 1),
+    "points inside and on the edge": ("loss = model(torch.rand(8, 4)).mean() + model(torch.rand(2, 4)).mean()", 10, 2),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_LOADER)
+def test_the_samples_of_several_calls(script, name):
+    line, samples, calls = WITHOUT_A_LOADER[name]
+    code = f"actor, optimizer = Net(), sgd(model := Net())\nwhile True:\n {line}\n loss.backward()\n optimizer.step()"
+    outcome = script(code)
+    assert_rate(outcome, samples / 0.02 / calls)
+    assert "skipped_batches" not in outcome.flags

@@ -23,6 +23,7 @@ class Counted:
     trainable: list[torch.Tensor]
     time_major: tuple[int, ...] | None = None  # the (length, batch) that a recurrent or attention layer saw
     batch_dim: int = 0
+    is_chained: bool = False  # it is fed its own results, as a cell or an ODE's function is
 
 
 # A model's call: the model, its input's shape and type, whether that came from another model, and its graph's nodes.
@@ -62,6 +63,9 @@ class Ledger:
         if given is None:
             self._calls.append((model, (), None, derived, before, after))
         else:
+            is_next = model.is_chained and self._calls and self._calls[-1][:2] == (model, given.shape)
+            if is_next and given.dtype not in _TOKENS:  # a solver makes hundreds of calls, and gives some up
+                *_, derived, before, _ = self._calls.pop()
             self._calls.append((model, given.shape, given.dtype, derived, before, after))
 
     def backward(self, losses: Any) -> None:
@@ -73,9 +77,9 @@ class Ledger:
             self._sentinel = weights[-1]
 
     def _reached(self, calls: list[Call], losses: Any) -> list[Call]:
-        """Of several calls of one model, some may have been given up before their loss."""
-        counts = Counter(call[0] for call in calls)
-        unseen = [call for call in calls if counts[call[0]] > 1]
+        """Of several calls of one model, some may have been given up. And a small one may have chosen an action."""
+        counts, usual = Counter(call[0] for call in calls), self.by_inputs * _most_rows(calls) / 2
+        unseen = [call for call in calls if counts[call[0]] > 1 or _most_rows([call]) < usual]
         for node in graph.nodes(losses) if unseen else ():
             number = node._sequence_nr()
             if not (unseen := [call for call in unseen if not call[4] <= number < call[5]]):
@@ -99,7 +103,8 @@ class Ledger:
         self._backwards, self._applied, self._sentinel = [], 0, None
         if self._calls:
             is_acting = self.by_inputs and 2 * _most_rows(self._calls) < max(map(_most_rows, backwards), default=0)
-            self._calls, self.has_waste = [], self.has_waste or (len(backwards) > 0 and not is_acting)
+            is_given_up = len(backwards) > 0 and not (is_acting or self._calls[0][0].is_chained)
+            self._calls, self.has_waste = [], self.has_waste or is_given_up
         if len(training) == 1 and len(backwards) == len(unspent := training[0].unspent) and not self.by_inputs:
             sizes = unspent.copy()  # the usual step
             unspent.clear()
@@ -172,8 +177,10 @@ class Ledger:
         samples = [call for call in calls if not call[3]] or calls
         first = next((call[0] for call in samples if call[0].trainable), None)
         read = [[call for call in each if call[0] is first and call in samples] for each in backwards]
-        if first and all(len(each) <= 1 and all(call[1] for call in each) for each in read):
-            sizes = [_rows(first, each[0][1], stated) for each in read if each]
+        if first and not stated and first.is_chained:
+            read = [each[:1] for each in read]
+        if first and all(all(call[1] for call in each) and _are_distinct(each, stated) for each in read):
+            sizes = [sum(_rows(first, call[1], stated) for call in each) for each in read if each]
             if not self._abandoned or not self.shapes or max(sizes) <= max(map(max, self.shapes)):
                 return sizes
         if self._abandoned and self._iterations.current and self._iterations.current.exhausted and self.shapes:
@@ -213,6 +220,11 @@ def _batches_used(unspent: list[int], backwards: list[list[Call]]) -> int:
     rows = sum(call[1][0] for call in calls if call[0] is calls[0][0] and call[1])
     joined = next((count for count in range(2, min(len(unspent), 64) + 1) if sum(unspent[-count:]) == rows), 0)
     return max(len(backwards), *Counter(call[0] for call in calls).values(), joined)
+
+
+def _are_distinct(calls: list[Call], stated: int) -> bool:
+    """Whether no two hold the same samples. Those of one size may be two views of them, or a pair's halves."""
+    return len(calls) <= 1 or (not stated and len({call[1][0] for call in calls}) > 1)
 
 
 def _rows(model: Counted, shape: Any, stated: int) -> int:

@@ -28,6 +28,7 @@ class Models:
         self.is_looking = False
         self._device_type, self._steps, self._tally, self.guarded = device_type, steps, tally, guarded
         self._all: list[Model] = []
+        self._met: dict[type, list[weakref.ref[Any]]] = {}  # the weights of each class's latest model
         self._layers: list[Layer] = []
         self.is_inside = False  # a model's call
         self._looks = _MOST_LOOKS
@@ -120,6 +121,7 @@ class Models:
 
     def _stop_looking(self) -> None:
         self.is_looking = False
+        self._met.clear()
         self._look()
 
     def _look(self) -> None:
@@ -135,12 +137,18 @@ class Models:
         weights = (each for each in module.parameters() if each.device.type == self._device_type)
         # The backward pass runs a checkpointed part again, and a tracer's copy of the model is not the model.
         is_passing = get_worker_info() or is_exporting() or self._steps.is_in_backward or hasattr(module, "_is_replica")
-        if is_passing or (weight := next(weights, None)) is None:
+        if is_passing or (weight := next(weights, None)) is None or self._is_fleeting(module):
             return (own or module._call_impl)(*args, **kwargs)
         model = Model(module, weight.device, self._tally, self.guarded)
         self._adopt(model)
         with self.within():
             return model.enter(caller, args, kwargs)
+
+    def _is_fleeting(self, module: nn.Module) -> bool:
+        """A wrapper that is made anew at each step, as by an ODE's solver. The model lies inside it."""
+        weights, earlier = list(module.parameters()), self._met.get(type(module), ())
+        self._met[type(module)] = list(map(weakref.ref, weights))
+        return [id(each()) for each in earlier] == list(map(id, weights))
 
     def _adopt(self, model: Model) -> None:
         def outer(*args: Any, **kwargs: Any) -> Any:
