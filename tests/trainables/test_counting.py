@@ -287,3 +287,10 @@ def test_the_samples_of_several_calls(script, name):
     outcome = script(code)
     assert_rate(outcome, samples / 0.02 / calls)
     assert "skipped_batches" not in outcome.flags
+
+
+@pytest.mark.parametrize("sizes", ["(8, 8)", "(3, 5 + step % 7)"], ids=["two views", "sequences one by one"])
+def test_but_not_where_their_rows_may_be_no_samples(script, sizes):
+    code = "optimizer = sgd(model := Net())\nfor step in itertools.count():\n"
+    code += f" sum(model(torch.rand(rows, 4)).mean() for rows in {sizes}).backward()\n optimizer.step()"
+    assert "several times" in script(code).error

@@ -99,7 +99,7 @@ class Counting:
         if not torch.is_grad_enabled():
             return inner(*args, **kwargs)
         given, weights = _input(args, kwargs), set(map(id, counted.trainable))
-        if self._ledger.by_inputs and not counted.is_chained:
+        if not (self._ledger.has_loader() or counted.is_chained):
             counted.is_chained = any(id(each) in weights for each in graph.leaves(batches.tensors((args, kwargs))))
         layers = [each for each in counted.model.module.modules() if getattr(each, "batch_first", True) is False]
         if not layers or given is None or given.ndim < 2 or counted.time_major or self._ledger.has_loader():

@@ -179,14 +179,15 @@ class Ledger:
         read = [[call for call in each if call[0] is first and call in samples] for each in backwards]
         if first and not stated and first.is_chained:
             read = [each[:1] for each in read]
+        is_several = any(len(each) > 1 for each in read)
         if first and all(all(call[1] for call in each) and _are_distinct(each, stated) for each in read):
             sizes = [sum(_rows(first, call[1], stated) for call in each) for each in read if each]
-            if not self._abandoned or not self.shapes or max(sizes) <= max(map(max, self.shapes)):
+            is_ragged = is_several and self.shapes and sizes != self.shapes[-1]  # as sequences taken one by one are
+            if not is_ragged and (not self._abandoned or not self.shapes or max(sizes) <= max(map(max, self.shapes))):
                 return sizes
         if self._abandoned and self._iterations.current and self._iterations.current.exhausted and self.shapes:
             count, size = self.usual()
             return [size] * min(count, max(1, len(backwards)))
-        is_several = any(len(each) > 1 for each in read)
         why = "is called several times for one loss" if is_several else "is not given a tensor that shows it"
         stated = self._stated(f"it has no DataLoader, and its model {why}")
         return [stated] * (job.settings["accumulate"] or max(1, len(backwards)))
