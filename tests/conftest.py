@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import os
 import shutil
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import tempfile
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 # Tests run side by side, where threads that spin while they wait would take each other's cores.
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
@@ -46,6 +48,19 @@ def pytest_collection_modifyitems(items):
     """Files run side by side, so the long ones begin first."""
     first = ("test_cluster", "test_run", "test_docs", "test_slurm", "test_proof", "test_same", "test_l", "test_files")
     items.sort(key=lambda item: next((at for at, name in enumerate(first) if item.path.name.startswith(name)), 99))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test that is marked `alone` waits at a gate until the others have ended, and keeps new ones out."""
+    with Path(os.environ[forks.FOLDER], "gate").open("w") as gate, Path(f"{gate.name}-room").open("w") as room:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        fcntl.flock(room, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(room, fcntl.LOCK_UN)  # a fork may still have it open
 
 
 def pytest_runtest_setup(item):

@@ -23,6 +23,7 @@ def kinds(outcome):
     return [each["kind"] for each in outcome.figures["findings"]]
 
 
+@pytest.mark.alone
 @pytest.mark.skipif(not SLOW.exists(), reason="needs the slow scripts")
 @pytest.mark.parametrize(
     ("name", "kind", "samples"),

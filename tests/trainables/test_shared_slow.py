@@ -10,6 +10,7 @@ CURES = ROOT.parent / "shared/slow/cures"
 KINDS = {"cycled": "cycle", "embedding": "dense", "reiter": "iterator", "scoring": "line", "valmetric": "metric"}
 
 
+@pytest.mark.alone
 @pytest.mark.skipif(not CURES.exists(), reason="needs the slow scripts")
 @pytest.mark.parametrize("name", KINDS)
 def test_the_marked_line_comes_first(name, trial):
