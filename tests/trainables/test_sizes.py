@@ -71,3 +71,14 @@ def test_a_dataset_may_make_the_batches_itself(script, rows, collate, samples):
 def test_whose_size_no_loader_can_then_change(script):
     outcome = script(BATCHED.format(rows=16, collate="lambda x: x[0]"), batch_per_gpu=32)
     assert "but the training ran with 16" in outcome.error
+
+
+def test_a_dataset_may_give_only_whole_batches(script):
+    code = """
+        class Rows(torch.utils.data.Dataset):
+            __len__ = lambda self: 4000
+            __getitems__ = lambda self, at: time.sleep(0.01) or torch.ones(len(at), 4)
+        train(batches=iter(DataLoader(Rows(), 8, collate_fn=lambda batch: batch)))
+        """
+    outcome = script(code, probe=True)
+    assert "probes_failed" not in outcome.flags and outcome.figures["dataset_samples"] == 4000

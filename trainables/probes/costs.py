@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from scalesweep.trainables.arithmetic.tf32 import Tf32
 from scalesweep.trainables.levers.precision import AUTOCAST
@@ -23,16 +23,20 @@ _LOAD_SECONDS = 0.1
 def loading(run: Run, loader: DataLoader[Any]) -> dict[str, float | None]:
     """Loads samples as a worker would. Time that is not spent computing is spent waiting for storage."""
     count, size = run.ledger.usual()
-    made = batches.made_by(loader.dataset, loader.batch_size) if size > 1 else None
-    if loader.batch_sampler is None or made:
+    dataset: Any = loader.dataset
+    made = batches.made_by(dataset, loader.batch_size) if size > 1 else None
+    only_batches = hasattr(dataset, "__getitems__") and getattr(type(dataset), "__getitem__", 0) is Dataset.__getitem__
+    if loader.batch_sampler is None or made or only_batches:
         size = 1  # each item is a batch
-    dataset, samples = loader.dataset, count * size
+    samples = count * size
     source: Iterator[Any]
     if isinstance(dataset, IterableDataset):
         source = iter(dataset)
         next(source, None)  # opening the stream is a cost of the epoch, not of a sample
+    elif only_batches:  # as Keras's has
+        source = (loader.collate_fn(dataset.__getitems__(each)) for each in loader._index_sampler)
     elif loader.batch_size:
-        source = (dataset[random.randrange(len(dataset))] for _ in itertools.count())  # type: ignore[arg-type]
+        source = (dataset[random.randrange(len(dataset))] for _ in itertools.count())
     else:  # only its own sampler knows what an index is
         indices = itertools.chain.from_iterable(loader.batch_sampler) if loader.batch_sampler else loader.sampler
         source = (dataset[index] for index in indices)
@@ -47,7 +51,7 @@ def loading(run: Run, loader: DataLoader[Any]) -> dict[str, float | None]:
             break
     if not loaded:
         return {}
-    if loader.batch_sampler is not None:
+    if loader.batch_sampler is not None and not only_batches:
         loader.collate_fn(loaded)
     scale = 1000 * samples / len(loaded)
     computed_s = time.thread_time() - computing
