@@ -6,7 +6,6 @@ moves by chance. Those run first, side by side, since they are not timed.
 """
 
 import argparse
-import json
 import os
 import pty
 import re
@@ -22,9 +21,10 @@ from typing import NamedTuple
 from public_scripts import MODERN, SCRIPTS
 from pyarrow import parquet
 
+from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.recipes import load_recipe
 from scalesweep.analysis.stats.runs import Length
 from scalesweep.sweeps.planners.tune import promise
-from scalesweep.trainables.vocabulary.recipe import Recipe
 
 
 class Short(NamedTuple):
@@ -79,7 +79,7 @@ with ThreadPoolExecutor() as pool:
     }
 for name in options.scripts:
     out = options.out.absolute() / name
-    recipe = Recipe(**json.loads((out / "recipe.json").read_text()))
+    recipe = load_recipe(Folder(out))
     rows = parquet.read_table(out / "trials.parquet").to_pylist()
     promise(recipe, rows[0], rows, RUNS[name].length)
     applied, tuned_s, said = train(name, 1, sys.executable, "-m", "scalesweep.sweeps", "apply", out, "--")

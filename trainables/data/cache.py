@@ -69,7 +69,7 @@ class _Cache:
             raise StepAside("the script keeps changing the dataset")
         entry.held, entry.in_vain = None, entry.in_vain + 1
         watch = Watch(loader, [loader.worker_init_fn]) if loader.num_workers else for_each_batch(loader, [])
-        watch.require_visible()
+        watch.require_visible(loader)
         if watch.reach.is_shared and loader.num_workers:
             raise StepAside("the dataset uses shared memory, which the script may change at any time")
         is_on_card = self._place == "device" and self._training.device == "cuda"

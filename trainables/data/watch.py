@@ -87,8 +87,6 @@ class Watch:
             each if type(each) is list else _as_array(each, self.lengths) for each in self.reach.tables
         ]
         self._outlines = self._outline()
-        # A `worker_init_fn` among the roots may well name the seed.
-        self._reads_seed = _names_seed(self.reach) and _names_seed(Reach([loader.dataset, loader.collate_fn]))
 
     def _outline(self) -> list[int]:
         return [each.data_ptr() if isinstance(each, torch.Tensor) else len(each) for each in self.reach.tables]
@@ -123,10 +121,11 @@ class Watch:
         """The same for all of each."""
         return [digest(each) if _holds_objects(each) else checksum(each) for each in self._tables]
 
-    def require_visible(self) -> None:
+    def require_visible(self, loader: DataLoader[Any]) -> None:
         if self.reach.opaque:
             raise StepAside(f"the dataset uses a {type(self.reach.opaque[0]).__name__}, whose changes cannot be seen")
-        if self._reads_seed:
+        # A `worker_init_fn` among the roots may well name the seed.
+        if _names_seed(self.reach) and _names_seed(Reach([loader.dataset, loader.collate_fn])):
             raise StepAside("the dataset reads its worker's seed, which is new in each epoch")
         if self.snapshot.placed:
             raise StepAside("the dataset uses tensors on the GPU, which no worker can read")
@@ -168,7 +167,7 @@ class Watch:
 
 def for_each_batch(loader: DataLoader[Any], roots: Sequence[Any]) -> Watch:
     """One that can be asked before every batch, as a loader without workers would see a change at once."""
-    (watch := Watch(loader, roots)).require_visible()
+    (watch := Watch(loader, roots)).require_visible(loader)
     if loader.batch_sampler is None or not watch.is_by_rows(loader):
         watch = Watch(loader, roots, by_rows=False)
     if sum(each.nbytes for each in watch.snapshot.contents) > _MOST_BYTES:

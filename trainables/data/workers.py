@@ -119,7 +119,7 @@ class _Iteration:
             if watch.reach.has_generator and not loader.worker_init_fn:
                 raise StepAside("each worker repeats the numbers of the dataset's own generator")
             if self._persists and not loader.persistent_workers:
-                watch.require_visible()
+                watch.require_visible(loader)
         else:
             watch = for_each_batch(loader, [loader.collate_fn])
             if watch.reach.is_shared:

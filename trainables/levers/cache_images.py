@@ -66,7 +66,7 @@ def _fill(store: images.Store, loader: DataLoader[Any]) -> None:
         raise StepAside("a stream cannot be read ahead")
     watch, rows = Watch(loader, []), range(len(loader.dataset))  # type: ignore[arg-type]
     if not loader.num_workers:
-        watch.require_visible()
+        watch.require_visible(loader)
     if watch.reach.is_shared:
         raise StepAside("the dataset uses shared memory, which reading it ahead might change")
     with contextlib.ExitStack() as stack:

@@ -98,8 +98,9 @@ class Counting:
         """One of the first calls, in which there is time to see how the model reads its input."""
         if not torch.is_grad_enabled():
             return inner(*args, **kwargs)
-        given, weights = _input(args, kwargs), set(map(id, counted.trainable))
+        given = _input(args, kwargs)
         if not (self._ledger.has_loader() or counted.is_chained):
+            weights = set(map(id, counted.trainable))
             counted.is_chained = any(id(each) in weights for each in graph.leaves(batches.tensors((args, kwargs))))
         layers = [each for each in counted.model.module.modules() if getattr(each, "batch_first", True) is False]
         if not layers or given is None or given.ndim < 2 or counted.time_major or self._ledger.has_loader():

@@ -21,15 +21,14 @@ def source(loop: ast.For | ast.While) -> str | None:
 
 class Leap:
     def __init__(self, frame: FrameType, loop: Any) -> None:
-        self.frame, self.is_over = frame, False
-        self._loop, self._name = loop, str(source(loop))
+        self.frame, self._loop, self._name = frame, loop, str(source(loop))
         self._hidden: list[Any] = []  # what the name stood for
 
     def _names(self) -> Any:
         return self.frame.f_locals if self._name in self.frame.f_locals else self.frame.f_globals
 
-    def follow(self, event: str) -> None:
-        """A tracer calls it at each of the frame's events, until it is over."""
+    def follow(self, event: str) -> bool:
+        """A tracer calls it at each of the frame's events, for as long as it returns true."""
         items = self._loop.iter
         is_at_start = event == "line" and self._loop.lineno <= self.frame.f_lineno <= items.end_lineno
         if is_at_start and not self._hidden:
@@ -38,8 +37,9 @@ class Leap:
             with contextlib.suppress(ValueError, RuntimeWarning):  # the loop then goes on
                 self.frame.f_lineno = items.lineno  # type: ignore[misc]
         elif self._hidden and not is_at_start:
-            self.is_over = True
             if (own := self._hidden.pop()) is _BUILT_IN:
                 del self._names()[self._name]
             else:
                 self._names()[self._name] = own
+            return False
+        return True

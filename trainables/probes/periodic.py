@@ -127,8 +127,7 @@ class _Tracer:
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._leap and frame is self._leap.frame:
-            self._leap.follow(event)
-            self._leap = None if self._leap.is_over else self._leap
+            self._leap = self._leap if self._leap.follow(event) else None
         elif not _may_test(frame.f_code):
             return None
         for variable, amount in self._moved.pop(frame, ()):

@@ -265,8 +265,11 @@ class Model:
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`module` is the inner one, or DataParallel's replica of it."""
         if not self.trains:
-            evaluates = not (module.training or _has_gradients() or is_exporting() or _is_intercepted())
-            if evaluates and self._evaluate and module is self._inner():
+            if (
+                self._evaluate
+                and not (module.training or _has_gradients() or is_exporting() or _is_intercepted())
+                and module is self._inner()
+            ):
                 return self._evaluate(self, args, kwargs)
             return self.plain(module, args, kwargs)
         try:
