@@ -19,6 +19,7 @@ from scalesweep.trainables.vocabulary.axes import LIVE_AXES, label
 WORTH = 1.05  # the least gain of one lever in its look
 SLOWEST = "compile", "cudnn_benchmark"  # either look may take minutes, and the first has more to gain
 _CLOSE = 0.8, 1.25  # gains that the host's drift could explain or hide
+_CLEARLY_SHORTER = 1.15
 _HARMS = 0.8  # on a CPU, where no wait for a card can come to hide its cost, such a lever is not tried again
 _PAUSES_DIFFER = 1.3
 _AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster
@@ -139,8 +140,14 @@ class Ladder:
         return {**row, **{name: kept[name] for name in runs.PAUSES if kept.get(name) and not row.get(name)}}
 
     def is_close(self, row: Row) -> bool:
-        least = 0 if self._is_stale() else _CLOSE[0]
-        return bool(row["samples_per_s"]) and least < self._gain(row) < _CLOSE[1]
+        """The host's drift does not move kernels. So a gain is no close call if they are clearly shorter too."""
+        if not row["samples_per_s"]:
+            return False
+        gain, kept = self._gain(row), self.stages[-1].row
+        shortened = (kept.get("kernel_ms") or 0) / (row.get("kernel_ms") or math.inf)
+        if self._device == "cuda" and gain >= WORTH and shortened >= _CLEARLY_SHORTER:
+            return False
+        return (0 if self._is_stale() else _CLOSE[0]) < gain < _CLOSE[1]
 
     def is_ahead(self, row: Row, again: Row | None) -> bool:
         return self._gain(row, again) >= WORTH

@@ -36,17 +36,18 @@ class Pairs:
         start_s = self._trials.start_s() + self._switch_s() * (stage is not self._plain)
         return float(max(own) if own else start_s + 1.2 * stepping_s(stage.row if stage.is_cold else self._plain.row))
 
-    def _switch_s(self) -> float:
+    def _switch_s(self, has_compiled: bool = False) -> float:
         """A compilation is quicker the second time, and each look has held an audit that a start holds once."""
-        later = [
-            added_s(each.row, self._plain.row) / (3 if "compile" in each.added else 1) for each in self._stages[1:]
-        ]
+        stages = [each for each in self._stages[1:] if not (has_compiled and "compile" in each.added)]
+        later = [added_s(each.row, self._plain.row) / (3 if "compile" in each.added else 1) for each in stages]
         return max(later, default=0) + sum(sorted(later)[:-1]) / 2
 
     def _later_s(self, live: bool) -> float:
         """For two more pairs."""
         if live:
-            return self._switch_s() + 1.2 * (stepping_s(self._plain.row) + stepping_s(self._best.row))
+            return self._switch_s(not self._must_probe()) + 1.2 * (
+                stepping_s(self._plain.row) + stepping_s(self._best.row)
+            )
         return (_PAIRS - 1) * (self.trial_s(self._plain) + self.trial_s(self._best))
 
     def least_s(self) -> float:
@@ -71,11 +72,15 @@ class Pairs:
         """Returns why the recipe cannot be had, if its trial shows that."""
         run, verifier = self._trials.run, self._verifier
         probe = self._must_probe() or self._trials.left_s() - MARGIN * self.least_s() > self._probing_s()
-        tuned = yield from run(self._task(self._best, 0, probe=probe, **verifier.wanted(self._best.point)))
+        # The second stays for the other pairs. What it has compiled it keeps, but a probe's profiler slows it for good.
+        hosts = bool(self._best.point.settings["compile"]) and not probe
+        of_plain = self._task(self._plain, 0, stays=not hosts, **verifier.wanted(self._plain.point))
+        if hosts:
+            yield from run(of_plain)
+        tuned = yield from run(self._task(self._best, 0, probe=probe, stays=hosts, **verifier.wanted(self._best.point)))
         if not tuned["samples_per_s"]:
             return str(tuned["error"])
-        plain = yield from run(self._task(self._plain, 0, stays=True, **verifier.wanted(self._plain.point)))
-        self.rows.append((plain, tuned))
+        self.rows.append(((yield from run(of_plain)), tuned))
         return None
 
     def rest(self) -> Generator[Task, Row, None]:

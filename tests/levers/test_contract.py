@@ -89,7 +89,8 @@ def plain():
 
 
 def test_every_lever_is_under_contract():
-    assert {*CASES, *OF_RANKS, "pad_lengths", "cache_images", "gpu_images"} == levers.declared().keys()
+    with_their_own_tests = {"pad_lengths", "cache_images", "gpu_images", "early_nan_check"}
+    assert {*CASES, *OF_RANKS, *with_their_own_tests} == levers.declared().keys()
 
 
 @pytest.mark.parametrize("axis", CASES)

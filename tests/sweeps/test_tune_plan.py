@@ -468,3 +468,22 @@ def test_a_proven_recipe_stands_if_a_longer_one_fails_its_own_proof(tmp_path, re
     played = Played(tmp_path, changes=downloading(changes), forbid="precision")
     assert played.recipe.settings == {"cache": "device"} and played.recipe.gain == pytest.approx(56 / 16)
     assert played.recipe.samples_per_s == pytest.approx(2000) and reason in played.reasons["cuda_graphs"]
+
+
+@pytest.mark.parametrize(("device", "is_close"), [("cuda", False), ("cpu", True)])
+def test_a_small_gain_that_the_cards_kernels_bear_out_is_not_timed_again(tmp_path, device, is_close):
+    played = Played(tmp_path, lambda settings: (0, 1, 10 if settings["precision"] == "bf16" else 12), device=device)
+    assert played.recipe.settings == {"precision": "bf16"}
+    assert any(task.purpose == "again as it is" for task in played.tasks) == is_close
+
+
+def test_a_short_proof_takes_its_turns_in_the_process_that_has_compiled(tmp_path):
+    costs = lambda settings: (0, 0, 20 if settings["compile"] else 40)  # noqa: E731
+
+    def changes(task):
+        return slow_to_start(compile=90)(task) | ({"trial_s": 60} if task.tag == "first" else {})
+
+    played = Played(tmp_path, costs, changes, start_s=15, forbid="cudnn_benchmark")
+    first = [task for task in played.tasks if task.purpose.startswith("pair 1")]
+    assert played.recipe.settings == {"compile": True} and played.starts == 3
+    assert [(task.point.settings["compile"], task.stays) for task in first] == [(None, False), (True, True)]

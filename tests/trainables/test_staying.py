@@ -51,6 +51,19 @@ def test_levers_go_in_and_come_out_and_each_trial_has_its_own_rate_and_settings(
     assert pid(last) != pid(first) and until(lambda: not alive(pid(first)))
 
 
+def test_a_process_that_began_with_levers_runs_without_them_and_keeps_what_it_compiled(script):
+    code = PLAIN.replace("say(pid=os.getpid(),", "say(pid=os.getpid(), graphs=graphs_compiled(),")
+    code = "from scalesweep.trainables.levers.compile import graphs_compiled\n" + code.replace(
+        "Net())", "nn.Linear(4, 1))"
+    )
+    recipe = {"compile": True, "precision": "bf16", "workers": 2}
+    first = script(code, job=STAYS | {"steps": 16}, **recipe)
+    plain, again = script(code, job=GOES_ON), script(code, job=GOES_ON | {"stays": False}, **recipe)
+    assert {axis: plain.figures[axis] for axis in recipe} == {"compile": False, "precision": "default", "workers": 0}
+    assert {axis: again.figures[axis] for axis in recipe} == recipe and pid(again) == pid(first)
+    assert said(again)[-1]["graphs"] == said(first)[-1]["graphs"] > 0
+
+
 def test_no_epoch_is_longer_than_its_loader(script):
     code = PLAIN.replace("400", "640").replace("time.sleep(0.01)", "pass")
     code = code.replace(
