@@ -26,7 +26,7 @@ class _Finite(torch.Tensor):
             return torch.tensor(False, device="cpu")
         for each in batches.tensors((args, kwargs)):
             if type(each) is cls:
-                each.__class__ = torch.Tensor
+                each.__class__ = torch.Tensor  # type: ignore[assignment]
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
 
