@@ -426,6 +426,8 @@ def test_bf16_steps_aside_once_it_would_limit_a_regression(trained, device):
 
 BESIDE = {
     "a learned weight": "F.cross_entropy(out[:, 1:], labels) + (out[:, 0] - y).square().mean() * s.exp() - s + 30",
+    "other units": "F.cross_entropy(out[:, 1:], labels) + 0.001 * F.l1_loss(100 * y - 7, 100 * out[:, 0] - 7)",
+    "a logarithm": "F.cross_entropy(out[:, 1:], labels) + 0.1 * F.l1_loss(y.log(), out[:, 0].abs().add(1e-3).log())",
     "a small weight": "F.cross_entropy(out[:, 1:], labels) + 0.1 * F.l1_loss(y, out[:, 0])",
 }
 
@@ -731,3 +733,28 @@ for x in torch.stack([torch.randint(2, (20, 8)), torch.randint(900, (20, 8))], -
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_model_is_given_only_the_scripts_own_batches(device):
     assert same(COLUMNS, {"cuda_graphs": True}, device).share("cuda_graphs") > 0.8
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("settings", "rare"),
+    [
+        ({"channels_last": True}, "h.as_strided((len(h), 8), (288, 1))"),
+        ({"precision": "bf16"}, "torch.empty(0, device=device).set_(h.untyped_storage())[:8].nan_to_num().tanh()"),
+    ],
+)
+def test_code_that_reads_raw_memory_counts_even_if_no_audit_runs_it(settings, rare, device):
+    code = f"""
+        class Net(nn.Sequential):
+            def forward(self, x):
+                h = self[0](x)
+                return self[1](h.mean((2, 3))) + ({rare}.mean() if x.mean() > 5 else 0)
+        model, result = Net(nn.Conv2d(3, 8, 3), nn.Linear(8, 1)).to(device), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        for step, x in enumerate(torch.rand(30, 4, 3, 8, 8).to(device)):
+            optimizer.zero_grad()
+            (loss := model(x + 10 * (step == 25)).square().mean()).backward()
+            optimizer.step()
+            result.append(loss.item())
+        """
+    assert "raw memory" in same(code, settings, device).why(*settings)

@@ -94,7 +94,7 @@ class Auditor:
         found = residuals.of(tensors) if (self._pending or is_followed) and self._rounding() else []
         errors = [each.size() for each in found]
         for each in found if self._pending else ():
-            each.listen()
+            each.listen(tensors)
         inner(tensors, *args, **kwargs)
         if self._pending:
             steps = {step.model: step for step in sorted(self._pending, key=_weight) if step.is_complete()}

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from scalesweep.trainables.hooks.patcher import Patches
-from scalesweep.trainables.proof import portion
+from scalesweep.trainables.proof import portion, residuals
 from scalesweep.trainables.proof.distance import Results, require_alike
 from scalesweep.trainables.proof.operators import Diverged, Operators
-from scalesweep.trainables.proof.residuals import Residual
 from scalesweep.trainables.training import batches, rerun
 from scalesweep.trainables.training.intermediates import are_batched
 from scalesweep.trainables.training.model import Layer, Model, Order, roots
@@ -40,7 +39,7 @@ class Step:
         """Make it just before the real call."""
         self.model = model
         self.seeds: list[torch.Tensor | None] = []  # what the script's own loss sends back to each output
-        self.residuals: list[Residual] = []  # of that loss
+        self.residuals: list[residuals.Residual] = []  # of that loss
         self._arguments, self._moment = batches.copied((args, kwargs)), rerun.Moment(model.device)
         self._earlier, model.first_arguments = model.first_arguments, ()
 
@@ -54,6 +53,7 @@ class Step:
         for at, tensor in enumerate(tensors):
             if tensor.grad_fn:
                 _register_hook(tensor, functools.partial(note, self.seeds, at))
+                residuals.mark(tensor, (id(self), at))
 
     def is_complete(self) -> bool:
         return any(seed is not None for seed in self.seeds)
@@ -65,6 +65,8 @@ class Step:
         """
         if (state := self.model.state) and state.reach.has_iterator and "next" in state.reach.users_names:
             raise StepAside("the model takes values from an iterator, which cannot be put back")
+        if state and (named := state.reach.users_names & _raw_reads(layers)):  # its branch may not be taken now
+            raise StepAside(f"the model's code names `{min(named)}`, and so may read an activation's raw memory")
         eager = [layer for layer in layers if not layer.is_frozen]
         has_halves = self._moment.autocast or any(each.element_size() < 4 for each in self.model.inner.parameters())
         bits = min([7 if has_halves else _BITS, *(layer.bits for layer in layers if layer.bits)])
@@ -148,15 +150,16 @@ class Step:
     def _require_resolution(self, own: Results, found: Results, left: float | None) -> None:
         """Rounding that is small beside the outputs may be large beside what is left for them to learn."""
         moves = [
-            (seed, (seed * (b - a)).abs())
-            for seed, a, b in zip(self.seeds, own.values(), found.values(), strict=False)
+            ((id(self), at), seed, b - a)
+            for at, (seed, a, b) in enumerate(zip(self.seeds, own.values(), found.values(), strict=False))
             if seed is not None and a is not None and b is not None and seed.shape == a.shape == b.shape
         ]
-        shares = [sum(float(move.nansum()) for _, move in moves) / left] if left else []
-        moves = [(seed, move) for seed, move in moves if seed.numel() <= _MOST_SORTED]
+        shares = [sum(float((seed * move).abs().nansum()) for _, seed, move in moves) / left] if left else []
+        moves = [each for each in moves if each[1].numel() <= _MOST_SORTED]
         for residual in self.residuals:
             if part := residual.left():
-                shares.append(sum(float(move[residual.fed_by(seed)].nansum()) for seed, move in moves) / part)
+                own_moves = (residual.part_of(name, seed) * move for name, seed, move in moves)
+                shares.append(sum(float(each.abs().nansum()) for each in own_moves) / part)
         if (share := max(shares, default=0)) > _OF_THE_LOSS:
             raise StepAside(f"the outputs need their resolution: rounding is {share:.0%} of what is left to learn")
 
@@ -212,6 +215,14 @@ class Step:
             if scale <= 1 or all(each.to_dense().isfinite().all() for each in found if each is not None):
                 return [each if each is None or scale == 1 else each / scale for each in found]
             scale = rescale(True)
+
+
+def _raw_reads(layers: Sequence[Layer]) -> set[str]:
+    """The methods that would show what these do to an activation's layout or type."""
+    if any(layer.axis == "channels_last" for layer in layers):
+        return {"data_ptr", "untyped_storage", "as_strided", "as_strided_"}
+    casts = any(layer.order is Order.PRECISION and layer.learn for layer in layers)  # TF32 has nothing to learn
+    return {"data_ptr", "untyped_storage"} if casts else set()
 
 
 def _nonzero(tensors: Iterable[torch.Tensor | None]) -> int:
