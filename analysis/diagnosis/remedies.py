@@ -209,7 +209,7 @@ def _host(step: Step) -> Iterator[Change]:
             yield Change({"pad_lengths": True, "cuda_graphs": True}, share)
         after = ("pad_lengths", True, "skipped") if pads else None
         yield Change({"cuda_graphs": True}, share, after, _NO_ROOM if is_full else None)
-        yield Change({"early_nan_check": True}, share)
+        yield Change({"run_ahead": True}, share)
         yield Change({"fused_optimizer": True}, share)
     yield from _compile(step)
     yield from _larger_batch(step)

@@ -34,7 +34,7 @@ LEVERS = (
     *(name for name in FEED_AXES if name != "data"),
     *("precision", "channels_last", "cudnn_benchmark", "fused_optimizer", "cuda_graphs", "compile", "threads"),
     *("pad_lengths", "cudnn_attention", "batched_fetch", "gc_freeze", "detect_anomaly", "deterministic"),
-    *("gpu_images", "background_saves", "early_nan_check"),
+    *("gpu_images", "background_saves", "run_ahead"),
     *("no_sync", "static_graph", "bucket_mib", "bucket_views"),
     *ALTERING,
 )

@@ -89,7 +89,7 @@ def plain():
 
 
 def test_every_lever_is_under_contract():
-    with_their_own_tests = {"pad_lengths", "cache_images", "gpu_images", "early_nan_check"}
+    with_their_own_tests = {"pad_lengths", "cache_images", "gpu_images", "run_ahead"}
     assert {*CASES, *OF_RANKS, *with_their_own_tests} == levers.declared().keys()
 
 

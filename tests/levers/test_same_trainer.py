@@ -1,6 +1,7 @@
-"""Hugging Face's Trainer logs and learns the same when its check for NaN is answered ahead of the backward pass."""
+"""Hugging Face's Trainer logs and learns the same when it does not wait for the backward pass."""
 
 import pytest
+import torch
 
 from support.applying import DEVICES, run
 
@@ -37,5 +38,19 @@ result = repr([[each.get("loss") for each in trainer.state.log_history], model.w
 )
 def test_a_loss_that_is_not_finite_is_still_left_out_of_the_log(odd, own, device):
     code = CODE.format(odd=odd, own=own)
-    plain, early = run(code, None, device), run(code, {"early_nan_check": True}, device)
-    assert early.result == plain.result and "nan" not in plain.result and early.share("early_nan_check") > 0.6
+    plain, early = run(code, None, device), run(code, {"run_ahead": True}, device)
+    assert early.result == plain.result and "nan" not in plain.result and early.share("run_ahead") > 0.6
+
+
+@pytest.mark.gpu
+def test_the_host_goes_on_and_no_batch_is_overwritten_while_the_card_is_busy():
+    slow = """
+        weight = self.model.weight
+        if not weight._backward_hooks:
+            weight.register_hook(lambda _: torch.cuda._sleep(10**8))
+        busy.append(not torch.cuda.current_stream().query())"""
+    code = "busy = []\n" + CODE.format(odd="0", own="").replace("kwargs):", "kwargs):" + slow)
+    code = code.replace("logging_steps=1", "logging_steps=5")
+    plain, ahead = run(code, None, "cuda"), run(code, {"run_ahead": True}, "cuda")
+    torch.cuda.synchronize()
+    assert ahead.result == plain.result and sum(ahead.variables["busy"]) > 12 > sum(plain.variables["busy"])

@@ -157,6 +157,16 @@ def test_one_line_does_all_that_the_command_does(apply, tmp_path):
     assert apply("python", "train.py").stdout.count('"frozen": false') == 1  # the command's recipe wins
 
 
+def test_and_finds_what_the_command_has_compiled(apply, tmp_path):
+    """The cache's keys hold this pickle, which depends on the order in which modules were imported."""
+    code = "import pickle\nprint(pickle.dumps(torch.contiguous_format))"
+    write_script(tmp_path, code)
+    by_command = apply("python", "train.py", settings={"compile": True})
+    with_the_line(tmp_path, code, settings={"compile": True})
+    by_line = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert "contiguous_format" in by_line.stdout and by_line.stdout == by_command.stdout
+
+
 @pytest.mark.parametrize(
     ("recipe", "words"), [({"device": "cuda"}, "no GPU"), ({"settings": {"worker": 1}}, "no axis")]
 )

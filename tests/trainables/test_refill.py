@@ -53,7 +53,7 @@ def played_time(monkeypatch):
     monkeypatch.setattr(recorder, "monotonic", lambda: Played.now)
 
 
-def replay(steady, refill, restart=1800, max_seconds=4, give_up_below=0):
+def replay(steady, refill, restart=1800, max_seconds=4, give_up_below=0, waits=lambda number: 0):
     """The report, and the number of drains."""
     hello = Hello(0, os.getpid(), Played.now, give_up_below)
     steps = Recorder(Played(torch.device("cpu")), Line(Measure(2, max_seconds)), hello)
@@ -61,7 +61,7 @@ def replay(steady, refill, restart=1800, max_seconds=4, give_up_below=0):
     for drains in itertools.count():
         busy = itertools.chain([steady], refill if drains else [], itertools.repeat(steady))
         for number, each in enumerate(busy):
-            wait = 0 if number else restart / 1000
+            wait = (waits(number) if number else restart) / 1000
             Played.now += wait + each / 1000
             if (verdict := steps.step(1, 0, wait, not number, False)) is Next.STOP:
                 return steps.report(), drains
@@ -74,6 +74,16 @@ def replay(steady, refill, restart=1800, max_seconds=4, give_up_below=0):
 def test_a_window_is_never_spent_on_the_refill(steady, max_seconds):
     report, drains = replay(steady, REFILLS[steady], max_seconds=max_seconds)
     assert report.figures["step_ms"] == pytest.approx(steady + 1800 / 780, rel=0.03) and drains == 1
+
+
+@pytest.mark.parametrize("starved_ms", [0, 400])
+def test_workers_that_begin_late_cost_a_restart_and_only_those_that_stay_late_a_step(starved_ms):
+    def waits(number):
+        late = {1: 168, 4: 113}
+        return late.get(number, 0) + (number % 16 == 0) * max(0, starved_ms - (number == 16) * sum(late.values()))
+
+    report, _ = replay(130, [], restart=840, max_seconds=2, waits=waits)
+    assert report.figures["step_ms"] == pytest.approx(130 + starved_ms / 16 + 1121 / 780, rel=0.01)
 
 
 @pytest.mark.parametrize(("share", "cut"), [(0.85, False), (1.5, True)])

@@ -19,6 +19,7 @@ Cure = Callable[[], AbstractContextManager[Any]]
 Cures = dict[str, Cure | None]  # by kind of finding; None where it is not suspected. All ranks have the same keys
 _TURNS_MS = 1200  # a turn of a long step is a single one, and the host's speed drifts, so it gets several turns
 _LEAST_TURNS, _MOST_TURNS, _BRIEF_STEP_MS = 2, 4, 100
+_DOUBTFUL, _SURE_TURNS, _STEADY_STEP_MS = (1.1, 1.6), 3, 3000  # one slow step may give such a gain, unless it is long
 
 
 def on_the_loader(run: Run, report: Report) -> Cures:
@@ -132,8 +133,10 @@ def measure(run: Run, figures: dict[str, Any], cures: Cures) -> Generator[None, 
         stopwatch = Stopwatch(run, (whole_ms - fixed_ms) / 1000)
         turns = _LEAST_TURNS if whole_ms < _BRIEF_STEP_MS else max(1, min(_MOST_TURNS, _TURNS_MS // whole_ms))
         turns = 1 if kind == "collection" else int(run.peers.agree([turns])[0])  # its pauses are too rare for turns
-        for _ in range(turns):
-            if not before or turns > 1:
+        for turn in range(turns if kind == "collection" or whole_ms > _STEADY_STEP_MS else max(turns, _SURE_TURNS)):
+            if turn >= turns and not run.peers.agree([_DOUBTFUL[0] < min(before) / min(after) < _DOUBTFUL[1]])[0]:
+                break
+            if turn or not before or turns > 1:
                 stopwatch.step_s = (whole_ms - fixed_ms) / 1000
                 before.append((yield from stopwatch.time_ms(1)))
             with cure():

@@ -20,6 +20,7 @@ from scalesweep.trainables.training.origins import Site
 from scalesweep.trainables.vocabulary.parts import Part
 
 _LARGE, _FEW_ROWS = 100_000, 0.1  # numbers in a table, and the share of its rows that one batch uses
+_FELT = 0.03  # of the step. What its cure would gain on less is the host's noise
 _LOPSIDED = 8  # a backward pass usually takes twice its forward pass
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _made_at: dict[int, tuple[weakref.ref[nn.Module], Site | None]] = {}  # by id, since a module may define equality
@@ -84,7 +85,7 @@ class Gradients:
         for (_, name, _), ms in anatomy.backward.items():
             backward[name] += ms  # type: ignore[assignment]
         self.by_module = {Part.BACKWARD: _fractions(backward), Part.OPTIMIZER: _fractions(updated)}
-        self._find_dense()
+        self._find_dense(sampled)
         if not self._sparse and sampled.get(Part.BACKWARD, 0) > 3 * sampled.get(Part.FORWARD, 0):
             self._find_lopsided(anatomy)
         if held.intersection(self._sizes):
@@ -93,11 +94,12 @@ class Gradients:
     def _fraction(self, modules: list[Any], part: Part) -> float:
         return sum(self.by_module[part].get(self._names[id(each)], 0) for each in modules)
 
-    def _find_dense(self) -> None:
+    def _find_dense(self, sampled: dict[Part, float]) -> None:
         tables = [each for each in self._modules if isinstance(each, _TABLES) and each.weight in self._used]
         tables = [each for each in tables if self._used[each.weight] < _FEW_ROWS]
         fractions = {part: self._fraction(tables, part) for part in self.by_module}
-        if max(fractions.values()) > 0.25:
+        own = sum(fraction * sampled.get(part, 0) for part, fraction in fractions.items())
+        if max(fractions.values()) > 0.25 and own > _FELT * sum(sampled.values()):
             largest = max(tables, key=lambda each: each.weight.numel())
             self._sparse, self.fractions["dense"], self.sites["dense"] = tables, fractions, _site(largest)
             rows = len(largest.weight)

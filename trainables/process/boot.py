@@ -29,6 +29,7 @@ def attach() -> None:
     def watch(_: Any) -> None:
         from scalesweep.trainables.process.conductor import Conductor
 
+        _share_compilations()
         _conductors.append(conductor := Conductor(setup))
         conductor.watch(trail)
 
@@ -46,8 +47,15 @@ def apply(job: Job, mailbox: str | None, patches: Patches) -> Any:
     try:
         from scalesweep.trainables.process.applied import Applied
 
+        _share_compilations()
         return Applied(job, mailbox, patches)
     except Exception as error:  # as under a torch that is too old. The training must not end for that
         patches.close()
         print(f"scalesweep: the recipe cannot be applied in this Python: {error!r}.", file=sys.stderr)
         return None
+
+
+def _share_compilations() -> None:
+    """The compiler's cache keys name the first module that has `torch`. By the order of imports, that may be this."""
+    if main := sys.modules.pop("__mp_main__", None):
+        sys.modules["__mp_main__"] = main

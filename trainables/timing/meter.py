@@ -20,6 +20,7 @@ from scalesweep.trainables.timing.window import (
     pause_share,
     refilled,
     restart_share,
+    staggered,
     warm_up,
 )
 from scalesweep.trainables.vocabulary.job import Measure, Report
@@ -100,7 +101,7 @@ class Meter:
             if backlog and not late:
                 return True, False
             if drained >= 0:
-                start = max(start, refilled(steps, start, rhythm))
+                start = max(refilled(steps, start, rhythm), staggered(steps, start, rhythm))
         window = estimate(steps, start, rhythm, starved, short)
         if window is None:
             return False, False

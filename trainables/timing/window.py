@@ -85,6 +85,19 @@ def refilled(steps: Steps, start: int, rhythm: Rhythm) -> int:
     return min(end, len(busy)) if end > begin else start
 
 
+def staggered(steps: Steps, start: int, rhythm: Rhythm) -> int:
+    """Workers begin one after another. If they then keep up, the waits in their first round belong to the restart."""
+    first_round = np.arange(start, min(_latest_start(steps) + rhythm.round, len(steps.seconds)))
+    late = first_round[(steps.wait[first_round] > 0.25 * steps.busy[first_round]) & ~steps.first[first_round]]
+    if not len(late) or steps.first[start + 1 :].any() or _waits(steps, first_round[-1] + 1):
+        return start
+    return int(late[-1]) + 1
+
+
+def _latest_start(steps: Steps) -> int:
+    return int(np.flatnonzero(steps.first)[-1]) if steps.first.any() else 0
+
+
 def has_backlog(steps: Steps, drained: int, start: int, rhythm: Rhythm) -> bool:
     """Whether batches may have piled up between a drain and `start`. The refill's own slow steps are too brief."""
     if drained >= start - 1 or steps.first[start]:
@@ -109,7 +122,7 @@ def is_starved(steps: Steps, start: int, rhythm: Rhythm) -> bool:
         return True
     # An epoch's first batch takes as long as a whole round. No wait so far proves little if that was slow: the
     # steps may have lived on batches prefetched during warm-up, or on the first round alone.
-    latest = int(np.flatnonzero(steps.first)[-1]) if steps.first.any() else 0
+    latest = _latest_start(steps)
     slow = steps.wait[latest] > 0.6 * rhythm.round * np.median(steps.busy[start:][~steps.first[start:]])
     return bool(slow and (latest < start or len(steps.seconds) - latest <= rhythm.round + 1))
 
@@ -170,6 +183,7 @@ def restart_share(steps: Steps, inner: np.ndarray, rhythm: Rhythm) -> float:
     idle = float(steps.wait[inner].mean())
     busy = float(steps.seconds[inner].mean()) - idle
     delay = min(steps.wait[latest], steps.seconds[latest] - busy)  # less what queued kernels hid
+    delay += steps.wait[latest + 1 : min(inner[0], latest + rhythm.round)].sum()
     # The first round's loading is inside that delay, and nothing is loaded during the last round.
     last_round = (math.ceil(rhythm.epoch) - 1) % max(rhythm.round, 1) + 1
     return max(0.0, float(delay) - last_round * idle) / rhythm.epoch
