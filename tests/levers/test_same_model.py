@@ -758,3 +758,8 @@ def test_code_that_reads_raw_memory_counts_even_if_no_audit_runs_it(settings, ra
             result.append(loss.item())
         """
     assert "raw memory" in same(code, settings, device).why(*settings)
+
+
+def test_a_model_that_the_compiler_cannot_trace_is_named_as_such():
+    levered = same(loop(setup="Net.forward = torch.compiler.disable(Net.forward)"), {"compile": True}, "cpu")
+    assert "could trace no part" in levered.why("compile")

@@ -57,6 +57,7 @@ class _Compiled:
         self._tally = model.tally
         self.blocks = weakref.WeakSet(blocks)
         self.has_entered = False  # one of them
+        self.has_traced = False
         # A block that reads its own number, as for a cache, is traced for each. Dynamo would stop at the eighth.
         self.limit = torch._dynamo.config.patch(cache_size_limit=8 + 2 * len(blocks))
         # Dynamo counts recompilations by code object, so each model gets its own.
@@ -74,6 +75,7 @@ class _Compiled:
     def _backend(self, piece: Any, examples: Sequence[Any]) -> Function:
         from torch._inductor.compile_fx import compile_fx
 
+        self.has_traced = True
         (returned,) = list(piece.graph.nodes)[-1].args
         intermediate = {at for at, each in enumerate(returned) if len(getattr(each, "users", ())) > 1}
         own_masks = {"fallback_random": True}  # for dropout
@@ -150,8 +152,11 @@ def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any
             if not compiled.has_entered:  # they are checkpointed, or called past `__call__`
                 compiled.blocks.clear()
                 model.tally.is_warming = True
+                return output
         else:
             output = compiled.call(module, args, kwargs)
+        if not compiled.has_traced:
+            model.refuse(_AXIS, "the compiler could trace no part of the model; TORCH_LOGS=graph_breaks says why")
     except (StepAside, torch._dynamo.exc.TorchDynamoException) as error:
         why = reason(error)
     else:
