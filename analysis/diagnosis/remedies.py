@@ -209,7 +209,8 @@ def _host(step: Step) -> Iterator[Change]:
             yield Change({"pad_lengths": True, "cuda_graphs": True}, share)
         after = ("pad_lengths", True, "skipped") if pads else None
         yield Change({"cuda_graphs": True}, share, after, _NO_ROOM if is_full else None)
-        yield Change({"run_ahead": True}, share)
+        if step.first.get("length_source") == "the Trainer":
+            yield Change({"run_ahead": True}, share)
         yield Change({"fused_optimizer": True}, share)
     yield from _compile(step)
     yield from _larger_batch(step)

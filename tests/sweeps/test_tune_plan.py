@@ -487,3 +487,10 @@ def test_a_short_proof_takes_its_turns_in_the_process_that_has_compiled(tmp_path
     first = [task for task in played.tasks if task.purpose.startswith("pair 1")]
     assert played.recipe.settings == {"compile": True} and played.starts == 3
     assert [(task.point.settings["compile"], task.stays) for task in first] == [(None, False), (True, True)]
+
+
+@pytest.mark.parametrize("source", ["the Trainer", "Lightning", None])
+def test_only_hugging_faces_trainer_is_let_run_ahead(tmp_path, source):
+    costs = lambda settings: (0, 1 if settings["run_ahead"] else 5, 5)  # noqa: E731
+    recipe = Played(tmp_path, costs, lambda _: {"length_source": source}).recipe
+    assert recipe.settings == ({"run_ahead": True} if source == "the Trainer" else {})
