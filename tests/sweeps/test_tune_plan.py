@@ -489,8 +489,8 @@ def test_a_short_proof_takes_its_turns_in_the_process_that_has_compiled(tmp_path
     assert [(task.point.settings["compile"], task.stays) for task in first] == [(None, False), (True, True)]
 
 
-@pytest.mark.parametrize("source", ["the Trainer", "Lightning", None])
-def test_only_hugging_faces_trainer_is_let_run_ahead(tmp_path, source):
+@pytest.mark.parametrize("source", ["the Trainer", "the loop", None])
+def test_only_a_trainer_is_let_run_ahead(tmp_path, source):
     costs = lambda settings: (0, 1 if settings["run_ahead"] else 5, 5)  # noqa: E731
     recipe = Played(tmp_path, costs, lambda _: {"length_source": source}).recipe
     assert recipe.settings == ({"run_ahead": True} if source == "the Trainer" else {})

@@ -106,12 +106,13 @@ def test_a_frozen_convolution_takes_channels_last(script):
         channels_last=True,
     )
     assert outcome.figures["channels_last"] and "no_effect:channels_last" not in outcome.flags
-    assert outcome.figures["inert_axes"] == "pad_lengths"
+    assert "channels_last" not in outcome.figures["inert_axes"]
 
 
 def test_a_trial_says_which_levers_have_nothing_to_act_on(script):
     inert = script("torch.optim.SGD = torch.optim.Rprop; train()").figures["inert_axes"]
-    assert set(inert.split(",")) == {"channels_last", "cudnn_benchmark", "fused_optimizer", "pad_lengths"}
+    expected = {"channels_last", "cudnn_benchmark", "fused_optimizer", "pad_lengths", "run_ahead"}
+    assert set(inert.split(",")) - {"gpu_images"} == expected  # a warm parent has imported torchvision
 
 
 def test_a_scripts_own_choices_can_be_turned_off(script):

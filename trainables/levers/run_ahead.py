@@ -89,4 +89,4 @@ def install(training: Training, on: bool, patches: Patches) -> None:
             patches.around(loading, "send_to_device")(functools.partial(_send, training))
 
 
-LEVER = Lever(Stage.OPTIMIZER, Promise.SAME, install)
+LEVER = Lever(Stage.OPTIMIZER, Promise.SAME, install, can_act=lambda _: _TRAINER in sys.modules)
