@@ -316,6 +316,23 @@ def test_a_choice_that_costs_time_is_undone_and_blamed_where_it_was_made(profile
     assert found[kind]["gain_measured"] and found[kind]["code"].endswith("# cause") and "restarts" not in found
 
 
+@pytest.mark.parametrize("lucky", ["not torch.is_autocast_enabled(device)", "self.table.sparse"])
+def test_a_few_lucky_steps_are_no_measured_gain(profiled, lucky):
+    code = f"""
+    class Slow(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.last, self.luck = nn.Embedding(10**4, 16), nn.Linear(16, 1), [0.25, 0.25]
+
+        def forward(self, x):
+            with torch.autocast(device):
+                time.sleep(0.7 - (self.luck.pop() if self.luck and {lucky} else 0))
+                return self.last(self.table(x)).float()
+
+    model, batches = Slow(), itertools.repeat(torch.arange(8))"""
+    assert [each["kind"] for each in profiled(code + LOOP)["findings"] if each["gain_measured"]] == []
+
+
 def test_the_backward_pass_and_the_update_are_charged_to_modules(profiled):
     code = (
         "\n    model, batches = nn.Sequential(nn.Linear(2000, 2000), nn.Tanh()), itertools.repeat(torch.rand(2, 2000))"

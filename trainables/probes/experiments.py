@@ -1,6 +1,7 @@
 """Choices of the script's that may cost time. Each is undone for a few steps, which measures what its cure gains."""
 
 import contextlib
+import statistics
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -129,7 +130,7 @@ def measure(run: Run, figures: dict[str, Any], cures: Cures) -> Generator[None, 
             continue
         # A replay does not wait, and a few steps meet no restart.
         fixed_ms = figures["wait_ms"] if run.taps.replay else 0 if kind == "iterator" else figures["restart_ms"]
-        before, after = [] if run.taps.replay else [whole_ms - fixed_ms], []
+        before, after = [] if run.taps.replay else [whole_ms - fixed_ms], list[float]()
         stopwatch = Stopwatch(run, (whole_ms - fixed_ms) / 1000)
         turns = _LEAST_TURNS if whole_ms < _BRIEF_STEP_MS else max(1, min(_MOST_TURNS, _TURNS_MS // whole_ms))
         turns = 1 if kind == "collection" else int(run.peers.agree([turns])[0])  # its pauses are too rare for turns
@@ -142,6 +143,7 @@ def measure(run: Run, figures: dict[str, Any], cures: Cures) -> Generator[None, 
             with cure():
                 steps, timed = stopwatch.length(), (yield from stopwatch.time_ms(1))
                 after.append((yield from stopwatch.time_ms(1)) if stopwatch.length() > 3 * steps else timed)
-        cured_ms = (whole_ms - fixed_ms) * min(after) / min(before) + fixed_ms
+        usual = min if turns > 1 else statistics.median_low  # a lone step may be lucky, too
+        cured_ms = (whole_ms - fixed_ms) * usual(after) / usual(before) + fixed_ms
         gains[kind] = whole_ms / cured_ms
     return gains
