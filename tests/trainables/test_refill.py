@@ -80,10 +80,10 @@ def test_a_window_is_never_spent_on_the_refill(steady, max_seconds):
 def test_workers_that_begin_late_cost_a_restart_and_only_those_that_stay_late_a_step(starved_ms):
     def waits(number):
         late = {1: 168, 4: 113}
-        return late.get(number, 0) + (number % 16 == 0) * max(0, starved_ms - (number == 16) * sum(late.values()))
+        return 4 + late.get(number, 0) + (number % 16 == 0) * max(0, starved_ms - (number == 16) * sum(late.values()))
 
     report, _ = replay(130, [], restart=840, max_seconds=2, waits=waits)
-    assert report.figures["step_ms"] == pytest.approx(130 + starved_ms / 16 + 1121 / 780, rel=0.01)
+    assert report.figures["step_ms"] == pytest.approx(134 + starved_ms / 16 + 1121 / 780, rel=0.01)
 
 
 @pytest.mark.parametrize(("share", "cut"), [(0.85, False), (1.5, True)])

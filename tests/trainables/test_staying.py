@@ -123,3 +123,18 @@ while True:
         optimizer.step()
 """
     assert script(code).status == "ok"
+
+
+def test_an_epochs_start_serves_as_the_drain_that_was_asked_for_at_its_last_step(script):
+    """A loader that fetches ahead, as timm's does, has no fetch in that step."""
+    code = """
+taps = sys.modules["scalesweep.trainables.process.boot"]._conductors[0].run.taps
+optimizer, batches = sgd(model := Net()), loader(4, 12)
+for epoch in range(999):
+    for batch in batches:
+        model(batch).sum().backward()
+        optimizer.step()
+    say(passes=taps.opened - epoch)
+    taps.drain = True
+"""
+    assert {each["passes"] for each in said(script(code))} == {1}

@@ -89,6 +89,8 @@ class Tap:
         if is_first := self._iterations.first_fetch is None:
             taps.on_first_iteration()
             self._iterations.first_fetch = monotonic()
+        if identity in self._iterations.trained:  # a second restart would make an epoch of one step
+            taps.drain = False
         activity, began = self._iterations.activity(self.record), monotonic()
         if not self._is_replayed():
             self.open()

@@ -87,11 +87,11 @@ def refilled(steps: Steps, start: int, rhythm: Rhythm) -> int:
 
 def staggered(steps: Steps, start: int, rhythm: Rhythm) -> int:
     """Workers begin one after another. If they then keep up, the waits in their first round belong to the restart."""
-    first_round = np.arange(start, min(_latest_start(steps) + rhythm.round, len(steps.seconds)))
-    late = first_round[(steps.wait[first_round] > 0.25 * steps.busy[first_round]) & ~steps.first[first_round]]
-    if not len(late) or steps.first[start + 1 :].any() or _waits(steps, first_round[-1] + 1):
-        return start
-    return int(late[-1]) + 1
+    late = start + np.flatnonzero(((steps.wait > 0.25 * steps.busy) & ~steps.first)[start:])
+    second_round = _latest_start(steps) + rhythm.round
+    if len(late) and late[-1] < second_round < len(steps.seconds) and not steps.first[start + 1 :].any():
+        return int(late[-1]) + 1
+    return start
 
 
 def _latest_start(steps: Steps) -> int:
