@@ -37,10 +37,20 @@ class Pairs:
         return float(max(own) if own else start_s + 1.2 * stepping_s(stage.row if stage.is_cold else self._plain.row))
 
     def _switch_s(self, has_compiled: bool = False) -> float:
-        """A compilation is quicker the second time, and each look has held an audit that a start holds once."""
-        stages = [each for each in self._stages[1:] if not (has_compiled and "compile" in each.added)]
-        later = [added_s(each.row, self._plain.row) / (3 if "compile" in each.added else 1) for each in stages]
-        return max(later, default=0) + sum(sorted(later)[:-1]) / 2
+        """A compilation is quicker the second time, and each look has held an audit that a start holds once.
+
+        A look also fills the disk's caches, as for cuDNN's search. So a later start with the same levers says more.
+        """
+        started_s, later = 0.0, list[float]()
+        for stage in self._stages[1:]:
+            compiles = "compile" in stage.added
+            if has_compiled and compiles:
+                continue
+            later.append(added_s(stage.row, self._plain.row) / (3 if compiles else 1))
+            own_s = self._trials.start_s(stage.point)
+            if own_s and not stage.is_cold and not (has_compiled and stage.point.settings["compile"]):
+                started_s, later = own_s - self._trials.start_s(), []
+        return started_s + max(later, default=0) + sum(sorted(later)[:-1]) / 2
 
     def _later_s(self, live: bool) -> float:
         """For two more pairs."""
@@ -61,7 +71,8 @@ class Pairs:
         return bool(runs.pauses_ms(self._plain.row) > _PAUSES_MATTER * self._best.row["step_ms"])
 
     def _probing_s(self) -> float:
-        return max(0.0, float(self._plain.row["trial_s"] - self.trial_s(self._plain)))
+        first = self._plain.row
+        return max(0.0, float(first["trial_s"] - runs.trial_start_s(first) - 1.2 * stepping_s(first)))
 
     def _task(self, stage: Stage, number: int, live: bool = False, **more: Any) -> Task:
         tag = f"{'live' if live else 'pair'}-{self._best.point.id[:6]}-"

@@ -41,9 +41,10 @@ class Trials:
             self.rows[task.name] = row
         return self.rows[task.name]
 
-    def start_s(self) -> float:
-        """The script's shortest so far. The first has filled the disk's and the compiler's caches."""
-        started = [row for row in self.rows.values() if row.get("startup_s") is not None]
+    def start_s(self, point: Point | None = None) -> float:
+        """The script's shortest so far, or the point's. The first has filled the disk's and the compiler's caches."""
+        rows = [row for row in self.rows.values() if not point or row["point"] == point.id]
+        started = [row for row in rows if row.get("startup_s") is not None]
         return min((float(runs.trial_start_s(row)) for row in started), default=0)
 
     def is_live(self, point: Point, other: Point | None = None) -> bool:

@@ -494,3 +494,17 @@ def test_only_a_trainer_is_let_run_ahead(tmp_path, source):
     costs = lambda settings: (0, 1 if settings["run_ahead"] else 5, 5)  # noqa: E731
     recipe = Played(tmp_path, costs, lambda _: {"length_source": source}).recipe
     assert recipe.settings == ({"run_ahead": True} if source == "the Trainer" else {})
+
+
+def test_what_was_slow_only_the_first_time_is_not_charged_to_a_second_proof(tmp_path):
+    """As with CIFAR-10 on an H100, where cuDNN's first search takes 14 s, and again in bf16."""
+
+    def costs(settings):
+        return 0, 0, 12 - 3 * (settings["precision"] == "bf16") - 4 * bool(settings["channels_last"])
+
+    def changes(task):
+        cold = {"first": {"startup_s": 20, "trial_s": 34, "validation_ms": 2}, "try": {"switch_s": 14, "trial_s": 18}}
+        return cold[task.tag] if task.tag == "first" or task.purpose == "try precision=bf16" else {}
+
+    played = Played(tmp_path, costs, changes, start_s=6, budget_seconds=190)
+    assert played.recipe.settings == {"precision": "bf16", "channels_last": True} and played.seconds <= 190
