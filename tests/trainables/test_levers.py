@@ -106,7 +106,7 @@ def test_a_frozen_convolution_takes_channels_last(script):
         channels_last=True,
     )
     assert outcome.figures["channels_last"] and "no_effect:channels_last" not in outcome.flags
-    assert "channels_last" not in outcome.figures["inert_axes"]
+    assert set(outcome.figures["inert_axes"].split(",")) - {"gpu_images"} == {"pad_lengths", "run_ahead"}
 
 
 def test_a_trial_says_which_levers_have_nothing_to_act_on(script):

@@ -85,7 +85,7 @@ def install(training: Training, on: bool, patches: Patches) -> None:
     @patches.after_import(_TRAINER)
     def patch(module: Any) -> None:
         patches.around(module.Trainer, "training_step")(functools.partial(_step, training))
-        if loading := sys.modules.get("accelerate.data_loader"):  # a script may import the Trainer and not use it
+        if loading := sys.modules.get("accelerate.data_loader"):  # the Trainer can be imported without Accelerate
             patches.around(loading, "send_to_device")(functools.partial(_send, training))
 
 

@@ -122,6 +122,10 @@ def _one_iterator(run: Run) -> Iterator[None]:
         yield
 
 
+def _is_doubtful(gain: float) -> bool:
+    return _DOUBTFUL[0] < gain < _DOUBTFUL[1]
+
+
 def measure(run: Run, figures: dict[str, Any], cures: Cures) -> Generator[None, None, dict[str, float]]:
     """How many times faster each cure makes the step."""
     gains, whole_ms = {}, figures["step_ms"]
@@ -134,8 +138,9 @@ def measure(run: Run, figures: dict[str, Any], cures: Cures) -> Generator[None, 
         stopwatch = Stopwatch(run, (whole_ms - fixed_ms) / 1000)
         turns = _LEAST_TURNS if whole_ms < _BRIEF_STEP_MS else max(1, min(_MOST_TURNS, _TURNS_MS // whole_ms))
         turns = 1 if kind == "collection" else int(run.peers.agree([turns])[0])  # its pauses are too rare for turns
-        for turn in range(turns if kind == "collection" or whole_ms > _STEADY_STEP_MS else max(turns, _SURE_TURNS)):
-            if turn >= turns and not run.peers.agree([_DOUBTFUL[0] < min(before) / min(after) < _DOUBTFUL[1]])[0]:
+        may_go_on = kind != "collection" and whole_ms <= _STEADY_STEP_MS  # ranks may differ in this, so they vote
+        for turn in range(max(turns, _SURE_TURNS)):
+            if turn >= turns and not run.peers.agree([may_go_on and _is_doubtful(min(before) / min(after))])[0]:
                 break
             if turn or not before or turns > 1:
                 stopwatch.step_s = (whole_ms - fixed_ms) / 1000

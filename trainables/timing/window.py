@@ -175,11 +175,10 @@ def _period(busy: np.ndarray) -> int:
 
 def restart_share(steps: Steps, inner: np.ndarray, rhythm: Rhythm) -> float:
     """What each step owes for the start of an epoch too long to measure whole."""
-    starts = np.flatnonzero(steps.first)
-    if rhythm.epoch in (None, math.inf) or not (len(starts) and rhythm.restarts):
+    if rhythm.epoch in (None, math.inf) or not (steps.first.any() and rhythm.restarts):
         return 0.0
     assert rhythm.epoch
-    latest = starts[-1]
+    latest = _latest_start(steps)
     idle = float(steps.wait[inner].mean())
     busy = float(steps.seconds[inner].mean()) - idle
     delay = min(steps.wait[latest], steps.seconds[latest] - busy)  # less what queued kernels hid
