@@ -250,6 +250,18 @@ def test_a_view_of_a_writable_memory_map_is_never_written_to(view, settings):
     assert same(code + "result.append(Path('x.bin').read_bytes())", settings).share(*settings) == 1
 
 
+def test_samples_that_are_read_through_a_descriptor_are_not_cached():
+    setup = "import os\ndata.x.tofile('x.bin')\nfile = os.open('x.bin', os.O_RDWR)"
+    code = loop("x = x + os.pread(file, 160, 160 * at)[2]", setup, "os.pwrite(file, bytes(64_000), 0)")
+    assert "a library reads" in same(code, {"cache": "host"}).why("cache")
+
+
+def test_a_read_that_does_not_come_again_is_not_the_datasets():
+    setup = "import os, select\nstray, end = os.pipe()\nos.write(end, bytes(2000))"
+    code = loop("if select.select([stray], [], [], 0)[0]: os.read(stray, 2000)", setup)
+    assert same(code, {"cache": "host"}).share("cache") == 1
+
+
 def test_labels_that_python_hashes_alike_are_told_apart():
     same(loop(setup="data.labels[:] = [-1] * 400", change="data.labels[:] = [-2] * 400"), {"cache": "host"})
 

@@ -110,3 +110,24 @@ for step, batch in enumerate(sharded()):
         outcome = script(DDP + code, gpus=2, job={"guarded": True}, on=node, **settings)
     assert {axis: outcome.figures[axis] for axis in settings} == settings
     assert said(outcome) == [{"slurm": ["SLURM_JOB_ID"]}] * 2
+
+
+@pytest.mark.cold
+def test_an_exchange_that_outlasts_the_profiled_step_writes_to_no_freed_memory(script, monkeypatch):
+    code = """
+from scalesweep.trainables.probes.anatomy import OperatorsOnly
+spoilt = 0
+for _ in range(10):
+    with OperatorsOnly(use_kineto=True):
+        time.sleep(0.1 * rank)
+        exchanges = [dist.all_reduce(torch.ones(4), async_op=True) for _ in range(2)]
+        time.sleep(0.02)
+    reused = [bytearray(b"x" * (2**power + 4096 * more)) for power in range(10, 18) for more in range(12)]
+    [each.wait() for each in exchanges], time.sleep(0.01)
+    spoilt += any(each.strip(b"x") for each in reused)
+say(spoilt=spoilt)
+train(wrap(Net()), sharded())
+"""
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # or only gloo's own threads would get that memory again
+    with contextlib.closing(Node()) as node:
+        assert said(script(DDP + code, gpus=2, on=node)) == [{"spoilt": 0}] * 2

@@ -32,6 +32,7 @@ _ROOM = 0.4  # of the free memory. The rest is for what no trial has seen, such 
 _FETCHES = 4  # batches in which the script uses a column on the host, after which it is kept there
 _OWN_CHANCE = {"Generator", "RandomState", "Random", "default_rng"}  # may be drawn from unseen, and in few samples
 _FROZEN = "so a cache would freeze their random augmentation"
+_UNSEEN = "a library reads the samples from files, whose changes cannot be seen"
 
 
 @dataclass
@@ -104,7 +105,7 @@ class _Read:
         if not watch.holds() or watch.rows(indices) != chunk.rows:
             raise StepAside("reading the dataset changes it, as a generator or a record of its own does")
         if read > 1000 and not any(chunk.files) and not watch.reach.files and modules == len(sys.modules):
-            raise StepAside("a library reads the samples from files, whose changes cannot be seen")
+            raise StepAside(_UNSEEN)
         stacked = _stacked(samples) if self._stacks else None
         chunk.content = pickle.dumps(_copies(samples)) if stacked is None else stacked
         return chunk
@@ -128,6 +129,14 @@ class Held:
         self._length, self._device, self._pinned = len(loader.dataset), device, pinned  # type: ignore[arg-type]
         self._fetches: Counter[int] = Counter()
         self._tables = watch.tables() if loader.num_workers else []
+        try:
+            self._hold(loader)
+        except StepAside as error:  # the kernel counts all that a worker reads; only the dataset's share comes again
+            if str(error) != _UNSEEN:
+                raise
+            self._hold(loader)
+
+    def _hold(self, loader: DataLoader[Any]) -> None:
         if not self._fill(loader):
             self.stacks = False
             self._fill(loader)

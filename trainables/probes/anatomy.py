@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._profiler import _RecordFunctionFast
+from torch._C._profiler import RecordScope, _RecordFunctionFast
 from torch.autograd import _get_sequence_nr as _nodes_made
 from torch.autograd.profiler import profile
 
@@ -36,6 +36,15 @@ class _Mark(NamedTuple):
 
 
 _NOWHERE = _Mark(None, None, 0)
+
+
+class OperatorsOnly(profile):
+    """It records no named range. Gloo ends each exchange's range on a thread of its own, and if the profiler has
+    stopped by then, that writes to freed memory."""
+
+    def _start_trace(self) -> None:
+        scopes = {RecordScope.FUNCTION, RecordScope.BACKWARD_FUNCTION}
+        torch.autograd._enable_profiler(self.config(), self.kineto_activities, scopes)  # type: ignore[call-arg]
 
 
 def module_names(run: Run) -> dict[int, str]:
@@ -70,7 +79,7 @@ class Anatomy:
             yield
             return
         clock.wait(clock.mark())
-        with profile(use_device="cuda" if clock.device.type == "cuda" else None, use_kineto=True) as profiled:
+        with OperatorsOnly(use_device="cuda" if clock.device.type == "cuda" else None, use_kineto=True) as profiled:
             if sys.gettrace() is None and not run.counting.is_compiled:  # the compiler would trace the tracer
                 self._trace()
             yield

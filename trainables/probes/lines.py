@@ -52,7 +52,7 @@ def profile(run: Run, report: Report, collector: Collector) -> Generator[None, N
     figures |= sample.figures() | {"collection_share": collector.share(report.window[0])}
     if step_s < _SLOW_STEP_SECONDS or run.clock.device.type == "cuda":
         yield from anatomy.take()
-    yield from gradients.look()  # in which the profiler's last event ends, too, before another profiler begins
+    yield from gradients.look()
     loader, current = choices.of_loader(run), run.iterations.current
     sites = {"rows": loader, "loader": loader, "iterator": current and current.site} | run.origins
     script = getattr(sys.modules["__main__"], "__file__", None)
