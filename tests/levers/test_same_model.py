@@ -429,11 +429,16 @@ BESIDE = {
     "other units": "F.cross_entropy(out[:, 1:], labels) + 0.001 * F.l1_loss(100 * y - 7, 100 * out[:, 0] - 7)",
     "a logarithm": "F.cross_entropy(out[:, 1:], labels) + 0.1 * F.l1_loss(y.log(), out[:, 0].abs().add(1e-3).log())",
     "a small weight": "F.cross_entropy(out[:, 1:], labels) + 0.1 * F.l1_loss(y, out[:, 0])",
+    "a shared scale": "F.cross_entropy((z := 3 * out)[:, 1:] / 3, labels) + 0.03 * F.l1_loss(3 * y, z[:, 0])",
+    "a shared curve": "F.cross_entropy((z := (out.exp() + out).split([1, 8], 1))[1].tanh(), labels)"
+    " + 0.1 * F.l1_loss(y, z[0][:, 0].abs().log())",
 }
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("name", "noise"), [*((each, 0) for each in BESIDE), ("a learned weight", 1)])
+@pytest.mark.parametrize(
+    ("name", "noise"), [*((each, 0) for each in BESIDE), ("a learned weight", 1), ("a shared scale", 1)]
+)
 def test_or_a_regression_whose_error_hides_beside(name, noise, device):
     code = f"""
         model = nn.Sequential(nn.Linear(4, 32), nn.SiLU(), nn.Linear(32, 32), nn.SiLU(), nn.Linear(32, 9)).to(device)
@@ -451,6 +456,35 @@ def test_or_a_regression_whose_error_hides_beside(name, noise, device):
     levered = run(code, {"precision": "bf16"}, device)
     assert ("resolution" in levered.why("precision")) != noise and levered.share("precision") > 0.02
     assert levered.result[0] < 1.15 * run(code, None, device).result[0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "shared",
+    [
+        "out.sigmoid() * scale",
+        "Counted.apply(out)",
+        "checkpoint(lambda out: out.sin()[:, [2, 0, 1]], out, use_reentrant=False)",
+        "(z := out.exp() + 0)[:, 0].mul_(2)[:, None] + z.double()",
+    ],
+)
+def test_following_a_regression_leaves_the_scripts_own_backward_pass_as_it_is(shared, device):
+    code = f"""
+        from torch.utils.checkpoint import checkpoint
+        class Counted(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x * 2)
+            backward = staticmethod(lambda context, gradient: result.append(0) or gradient * 2)
+        model, result = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 3)).to(device), []
+        optimizer = torch.optim.SGD([*model.parameters(), scale := torch.ones(3, device=device).requires_grad_()], 0.01)
+        for x in torch.rand(6, 64, 4).to(device):
+            out = model(x)
+            (shared := {shared}).register_hook(lambda gradient: result.append(gradient.norm().item()))
+            optimizer.zero_grad()
+            ((shared[:, 0] - 5).square().mean() + (shared[:, 1:] - 3).abs().mean()).backward()
+            optimizer.step()
+            result += [model[0].weight.grad.norm().item(), 0 if scale.grad is None else scale.grad.norm().item()]
+        """
+    assert same(code, {"precision": "bf16"}, device, 0.02).share("precision") > 0
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -741,6 +775,7 @@ def test_a_model_is_given_only_the_scripts_own_batches(device):
     [
         ({"channels_last": True}, "h.as_strided((len(h), 8), (288, 1))"),
         ({"precision": "bf16"}, "torch.empty(0, device=device).set_(h.untyped_storage())[:8].nan_to_num().tanh()"),
+        ({"precision": "bf16"}, "h.view(torch.int16).div(1000)"),
     ],
 )
 def test_code_that_reads_raw_memory_counts_even_if_no_audit_runs_it(settings, rare, device):

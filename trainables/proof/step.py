@@ -15,7 +15,7 @@ from scalesweep.trainables.proof.operators import Diverged, Operators
 from scalesweep.trainables.training import batches, rerun
 from scalesweep.trainables.training.intermediates import are_batched
 from scalesweep.trainables.training.model import Layer, Model, Order, roots
-from scalesweep.trainables.training.reach import is_scalar
+from scalesweep.trainables.training.reach import VIEW_AS_TYPE, is_scalar
 from scalesweep.trainables.training.snapshot import Snapshot, tensors_at
 from scalesweep.trainables.training.tally import StepAside
 
@@ -219,10 +219,12 @@ class Step:
 
 def _raw_reads(layers: Sequence[Layer]) -> set[str]:
     """The methods that would show what these do to an activation's layout or type."""
+    found = set[str]()
     if any(layer.axis == "channels_last" for layer in layers):
-        return {"data_ptr", "untyped_storage", "as_strided", "as_strided_"}
-    casts = any(layer.order is Order.PRECISION and layer.learn for layer in layers)  # TF32 has nothing to learn
-    return {"data_ptr", "untyped_storage"} if casts else set()
+        found |= {"data_ptr", "untyped_storage", "as_strided", "as_strided_"}
+    if any(layer.order is Order.PRECISION and layer.learn for layer in layers):  # TF32 has nothing to learn
+        found |= {"data_ptr", "untyped_storage", VIEW_AS_TYPE}
+    return found
 
 
 def _nonzero(tensors: Iterable[torch.Tensor | None]) -> int:

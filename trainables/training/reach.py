@@ -31,6 +31,7 @@ from scalesweep.trainables.training import chance
 from scalesweep.trainables.training.origins import OURS, STANDARD, owner
 
 ABSENT = object()
+VIEW_AS_TYPE = "view(dtype)"  # among the names of code that has a call such as `view(torch.int32)`
 _SCALARS = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range, type(...)}
 _UNCHANGING = (
     *(pathlib.PurePath, re.Pattern, slice, types.CodeType, logging.Logger, datetime.date),
@@ -91,9 +92,12 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The attributes that it may read, and the globals."""
     attributes = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
     named_globals = set[str]()
-    for step in dis.get_instructions(code):
-        if step.opcode in dis.hasname:
-            (named_globals if "GLOBAL" in step.opname else attributes).add(step.argval)
+    steps = [step for step in dis.get_instructions(code) if step.opcode in dis.hasname]
+    for step in steps:
+        (named_globals if "GLOBAL" in step.opname else attributes).add(step.argval)
+    for method, package, kind in zip(steps, steps[1:], steps[2:], strict=False):
+        if (method.argval, package.argval) == ("view", "torch") and type(vars(torch).get(kind.argval)) is torch.dtype:
+            attributes.add(VIEW_AS_TYPE)
     for inner in (each for each in code.co_consts if isinstance(each, types.CodeType)):
         attributes |= _names(inner)[0]
         named_globals |= _names(inner)[1]
