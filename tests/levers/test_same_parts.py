@@ -147,7 +147,7 @@ TRANSFORMER = """
 import transformers
 sizes = dict(vocab_size=50, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=2)
 sizes |= dict(intermediate_size=32, ffn_dim=32, hidden_dim=32, word_embed_proj_dim=16, embedding_size=16, head_dim=8)
-config = transformers.AutoConfig.for_model("{kind}", **sizes, use_cache=False, pad_token_id=1)
+config = transformers.AutoConfig.for_model("{kind}", **sizes, use_cache={cache}, pad_token_id=1)
 vars(config).update({{name: 0.0 for name, value in vars(config).items() if "drop" in name and type(value) is float}})
 model = transformers.AutoModelForSequenceClassification.from_config(config).to(device).train()
 optimizer, result, more = torch.optim.SGD(model.parameters(), 0.05), [], {{}}
@@ -156,21 +156,78 @@ for step in range({steps}):
     ids[1, -4:] = ids[2, :3] = 1
 {before}
     out = model(input_ids=ids, attention_mask=(ids != 1).long(), labels=ids[:, 3] % 2, **more)
+    layers = getattr(getattr(out, "past_key_values", None), "layers", ())
+{between}
     optimizer.zero_grad()
     out.loss.backward()
     optimizer.step()
-    result += [out.loss.item(), *(each.view(-1).abs().mean().item() for each in out.hidden_states or ())]
+    kept = [*(out.hidden_states or ()), *(each for layer in layers for each in (layer.keys, layer.values))]
+    result += [out.loss.item(), *(each.view(-1).abs().mean().item() + each.numel() % 7 for each in kept)]
 """
 
 
-def transformer(kind="bert", steps=40, before=""):
-    return TRANSFORMER.format(kind=kind, steps=steps, before=textwrap.indent(before, " " * 4))
+def transformer(kind="bert", steps=40, before="", between="", cache=False):
+    lines = {"before": textwrap.indent(before, " " * 4), "between": textwrap.indent(between, " " * 4)}
+    return TRANSFORMER.format(kind=kind, steps=steps, cache=cache, **lines)
 
 
 @pytest.mark.parametrize("kind", tokens.KINDS)
 def test_padding_changes_nothing_in(kind):
-    levered = same(transformer(kind, 6, "more = {'output_hidden_states': step > 3}"), PAD, "cpu", 1e-5)
-    assert levered.share("pad_lengths") >= 0.5, levered.why("pad_lengths")
+    asked = "more = {'output_hidden_states': step > 3, 'use_cache': step > 2 and config.model_type != 'mistral'}"
+    levered = same(transformer(kind, 6, asked), PAD, "cpu", 1e-5)
+    assert levered.share("pad_lengths") >= 0.5 and not levered.why("pad_lengths")
+
+
+def test_a_cache_that_counts_its_tokens_is_not_padded():
+    levered = same(transformer("mistral", 6, cache=True).replace(".view(-1)", ""), PAD, "cpu", 1e-5)
+    assert "use_cache=False" in levered.why("pad_lengths")
+
+
+ACTIVATIONS = {
+    "a hidden state": ("more = {'output_hidden_states': step > 20}", "out.hidden_states[1]"),
+    "the cache's values": ("", "layers[0].values"),
+}
+GRADIENTS = {
+    "a hook": "{}.register_hook(lambda gradient: result.append(gradient.shape[-2]) or gradient * 50)",
+    "asked for": "result += torch.autograd.grad(out.loss, {}, retain_graph=True)[0][0].mul(99).flatten().tolist()",
+}
+
+
+@pytest.mark.parametrize("settings", [PAD, GRAPHS | PAD], ids=["padded", "and replayed"])
+@pytest.mark.parametrize("use", GRADIENTS)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_the_script_gets_the_true_gradient_of(name, use, settings):
+    before, activation = ACTIVATIONS[name]
+    between = f"if step > 20: {GRADIENTS[use].format(activation)}"
+    assert same(transformer("llama", 24, before, between, True), settings, "cpu", 1e-4).share("pad_lengths") > 0.8
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["gpt2", "opt", "llama"])
+def test_blocks_that_fill_a_cache_are_replayed(kind, device):
+    count = "parts = training and {type(a).__name__: b.notes for a, b in training.models.all[0].parts.all.items()}"
+    levered = same(transformer(kind, cache=True) + count, GRAPHS | PAD | {"cudnn_attention": False}, device)
+    (notes,) = (own for name, own in levered.variables["parts"].items() if name.endswith(("Block", "Layer")))
+    assert notes["cuda_graphs"].captured and not notes["cuda_graphs"].is_split and levered.share("cuda_graphs") > 0.75
+
+
+def test_and_compiled_once():
+    code = transformer("llama", 6, "ids = ids[:, :6].contiguous()", cache=True).replace("layers=2", "layers=5")
+    before, levered = graphs_compiled(), same(code, {"compile": True}, "cpu", 5e-3)
+    assert graphs_compiled() - before <= 2 and levered.share("compile") > 0.5
+
+
+@pytest.mark.parametrize("settings", [GRAPHS, {"compile": True}])
+def test_a_hook_may_still_read_the_whole_cache_inside_a_block(settings):
+    before = """
+        def scale(module, args, kwargs, output):
+            (cache,) = (each for each in kwargs.values() if isinstance(each, transformers.Cache))
+            return output * (1 + cache.layers[0].keys.mean())
+        ids = ids[:, :6].contiguous()
+        step == 9 and model.model.layers[1].register_forward_hook(scale, with_kwargs=True)
+    """
+    code = transformer("llama", 14, textwrap.dedent(before), cache=True).replace("layers=2", "layers=5")
+    assert same(code.replace(".view(-1)", ""), settings, "cpu", 5e-3).share(*settings) > 0.5
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -3,6 +3,7 @@
 A model that is mostly one block, repeated, has that compiled once in place of the whole.
 """
 
+import operator
 import os
 import sys
 import types
@@ -17,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
-from scalesweep.trainables.training import graph, rerun
+from scalesweep.trainables.training import graph, key_values, rerun
 from scalesweep.trainables.training.intermediates import Recording, are_batched
 from scalesweep.trainables.training.model import Call, Layer, Model, Order
 from scalesweep.trainables.training.tally import StepAside, reason
@@ -58,7 +59,7 @@ class _Compiled:
         self.blocks = weakref.WeakSet(blocks)
         self.has_entered = False  # one of them
         self.has_traced = False
-        # A block that reads its own number, as for a cache, is traced for each. Dynamo would stop at the eighth.
+        # A block that reads its own number is traced for each. Dynamo would stop at the eighth.
         self.limit = torch._dynamo.config.patch(cache_size_limit=8 + 2 * len(blocks))
         # Dynamo counts recompilations by code object, so each model gets its own.
         own = types.FunctionType(_forward.__code__.replace(co_name=f"forward_{id(self)}"), globals())
@@ -97,7 +98,7 @@ class _Compiled:
         if module not in self.blocks:
             return inner(module, args, kwargs)
         self.has_entered = True
-        return self.call(module, args, kwargs)
+        return key_values.apart(operator.call, self.call, module, args, kwargs)
 
 
 def _keep_a_plain_way(piece: Any, intermediate: set[int], inputs: Any, outputs: Any, moment: rerun.Moment) -> None:

@@ -16,7 +16,7 @@ from scalesweep.trainables.graphs.captures import Captures, find
 from scalesweep.trainables.graphs.evaluation import Evaluation
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage
-from scalesweep.trainables.training import batches, rerun
+from scalesweep.trainables.training import batches, key_values, rerun
 from scalesweep.trainables.training.model import Call, Layer, Model, Order
 from scalesweep.trainables.training.tally import reason
 from scalesweep.trainables.training.training import Training
@@ -59,14 +59,18 @@ class _OfParts:
     whole: Model
 
     def __call__(self, part: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
-        whole = self.whole
-        if not (notes := _notes(part)).is_split:
-            part.layers, part.modes = whole.layers, whole.modes
-            with whole.parts.wrapped(self, is_on=False), part.known():
-                if replayed := _replayed(part, whole, notes, inner, args, kwargs):
-                    return replayed[0]
-                if not notes.is_split:
-                    return inner(module, args, kwargs)
+        if _notes(part).is_split:
+            return inner(module, args, kwargs)
+        return key_values.apart(functools.partial(self._unsplit, part), inner, module, args, kwargs)
+
+    def _unsplit(self, part: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+        whole, notes = self.whole, _notes(part)
+        part.layers, part.modes = whole.layers, whole.modes
+        with whole.parts.wrapped(self, is_on=False), part.known():
+            if replayed := _replayed(part, whole, notes, inner, args, kwargs):
+                return replayed[0]
+            if not notes.is_split:
+                return inner(module, args, kwargs)
         return inner(module, args, kwargs)
 
 

@@ -3,13 +3,14 @@
 The attention mask hides what is added. Only the body of the model sees it: heads and losses get the true length.
 """
 
+import sys
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch.nn.functional import pad
 
 from scalesweep.trainables.padding.sizes import AXIS, padded
-from scalesweep.trainables.training import batches
+from scalesweep.trainables.training import batches, intermediates
 from scalesweep.trainables.training.model import Call, Model
 from scalesweep.trainables.training.reach import is_scalar
 from scalesweep.trainables.training.snapshot import Snapshot
@@ -53,6 +54,12 @@ def _inside(body: Model) -> _Inside:
     return found
 
 
+def _has_other_cache(config: Any) -> bool:
+    """Than one with the keys and values of each token, and no count of them."""
+    has_layers = hasattr(sys.modules["transformers.cache_utils"], "DynamicLayer")
+    return not has_layers or any(getattr(config, name, None) for name in ("sliding_window", "add_cross_attention"))
+
+
 def _length(inside: _Inside, module: Any, given: dict[str, Any]) -> int:
     """Raises StepAside if padding might show."""
     config, mask = module.config, given.get("attention_mask")
@@ -66,8 +73,10 @@ def _length(inside: _Inside, module: Any, given: dict[str, Any]) -> int:
     def is_on(name: str) -> bool:
         return bool(getattr(config, name, False) if given.get(name) is None else given[name])
 
-    if is_on("output_attentions") or (is_on("use_cache") and inside.is_causal):
-        raise StepAside("the model returns its attention or its cache; `use_cache=False` turns the latter off")
+    if is_on("output_attentions"):
+        raise StepAside("the model returns its attention")
+    if is_on("use_cache") and inside.is_causal and _has_other_cache(config):
+        raise StepAside("the model returns a cache that cannot be cut back; `use_cache=False` turns that off")
     if not inside.is_by_token:
         raise StepAside("a hook or a foreign layer runs inside the model, and would see the padding")
     return int(mask.shape[1])
@@ -91,6 +100,7 @@ def around(body: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any
             given[name] = pad(value, (0, 0) * (value.dim() - 2) + (0, target - length), value=filler)
 
     def cut(leaf: Any) -> Any:
-        return leaf[:, :length].contiguous() if torch.is_tensor(leaf) and leaf.dim() == 3 else leaf
+        """Hidden states, and a cache's keys and values."""
+        return intermediates.shortened(leaf, length) if torch.is_tensor(leaf) and leaf.dim() in (3, 4) else leaf
 
     return batches.map_leaves(cut, inner(module, (), given))

@@ -1,7 +1,8 @@
 """Gives a script the true gradient of an activation that its model has handed out.
 
-A lever may hand out a copy: widened from half precision, or made by a recording of the whole pass. The model's later
-layers used the original, so `register_hook`, `retain_grad` and `autograd.grad` on the copy would miss their part.
+A lever may hand out a copy: widened from half precision, cut back from a padded length, or made by a recording of the
+whole pass. The model's later layers used the original, so `register_hook`, `retain_grad` and `autograd.grad` on the
+copy would miss their part.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.training import batches, graph, rerun
 
-_NARROW = "scalesweep_narrow"
+_ORIGINAL = "scalesweep_original"
 _GRAD = inspect.signature(torch.autograd.grad)
 
 
@@ -60,22 +61,46 @@ def _outside_vmap() -> Iterator[None]:
             torch._C._vmapmode_increment_nesting()
 
 
+def _as_copy_of(original: torch.Tensor, made: torch.Tensor) -> torch.Tensor:
+    if made.grad_fn:
+        made.grad_fn.metadata[_ORIGINAL] = original  # type: ignore[index]
+    return made
+
+
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    if (wide := tensor.float()).grad_fn:
-        wide.grad_fn.metadata[_NARROW] = tensor  # type: ignore[index]
-    return wide
+    return _as_copy_of(tensor, tensor.float())
 
 
-def _narrow(tensor: Any) -> Any:
+def shortened(tensor: torch.Tensor, length: int) -> torch.Tensor:
+    """In its last dimension but one."""
+    return _as_copy_of(tensor, tensor.narrow(-2, 0, length).clone(memory_format=torch.contiguous_format))
+
+
+def _lineage(tensor: Any) -> list[Any]:
+    """Itself, what it is a copy of, and so on."""
     node = getattr(tensor, "grad_fn", None)
-    return node.metadata.get(_NARROW, tensor) if node and node.name().startswith("ToCopy") else tensor
+    original = node.metadata.get(_ORIGINAL) if node and node.name().startswith(("ToCopy", "Clone")) else None
+    return [tensor] if original is None else [tensor, *_lineage(original)]
+
+
+def _original(tensor: Any) -> Any:
+    return _lineage(tensor)[-1]
+
+
+def _fitted(gradient: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """From a copy's to the original's, or back. That of padding is zero."""
+    more = shape[-2] - gradient.shape[-2] if len(shape) > 2 else 0
+    return (torch.nn.functional.pad(gradient, (0, 0, 0, more)) if more else gradient).to(dtype)
 
 
 def among(outputs: Sequence[torch.Tensor]) -> set[int]:
     """The places of those on which another depends."""
     uses = Counter(edge for node in graph.nodes(outputs) for edge in node.next_functions)
-    pairs = enumerate(zip(outputs, map(_narrow, outputs), strict=True))
-    return {at for at, (each, own) in pairs if own.grad_fn and uses[own.grad_fn, own.output_nr] > (own is not each)}
+    return {
+        at
+        for at, each in enumerate(outputs)
+        if any(own.grad_fn and uses[own.grad_fn, own.output_nr] > (own is not each) for own in _lineage(each))
+    }
 
 
 def _is_recorded(tensor: Any) -> bool:
@@ -84,22 +109,22 @@ def _is_recorded(tensor: Any) -> bool:
 
 
 def _is_copy(tensor: Any) -> bool:
-    return _narrow(tensor) is not tensor or _is_recorded(tensor)
+    return _original(tensor) is not tensor or _is_recorded(tensor)
 
 
 def _register_hook(original: Function, tensor: Any, hook: Function) -> Any:
     if not (_is_copy(tensor) or hasattr(tensor.grad_fn, "recording")):
         return original(tensor, hook)
-    narrow, dtype = _narrow(tensor), tensor.dtype
+    own, shape, dtype = _original(tensor), tensor.shape, tensor.dtype
 
     def adapted(gradient: Any) -> Any:
         """A recording also reports its unused outputs, with None."""
-        changed = None if gradient is None else hook(gradient.to(dtype))
-        return None if changed is None else changed.to(gradient.dtype)
+        changed = None if gradient is None else hook(_fitted(gradient, shape, dtype))
+        return None if changed is None else _fitted(changed, gradient.shape, gradient.dtype)
 
-    if not _is_recorded(narrow):
-        return original(narrow, adapted)
-    handle = RemovableHandle(hooks := narrow.grad_fn.recording.hooks[narrow.output_nr])
+    if not _is_recorded(own):
+        return original(own, adapted)
+    handle = RemovableHandle(hooks := own.grad_fn.recording.hooks[own.output_nr])
     hooks[handle.id] = adapted
     return handle
 
@@ -123,7 +148,7 @@ def _grad(original: Function, *args: Any, **kwargs: Any) -> Any:
     asked = batches.leaves(arguments["inputs"], lambda each: isinstance(each, GradientEdge))
     if not any(map(_is_copy, asked)):
         return original(*args, **kwargs)
-    inputs = list(map(_narrow, asked))
+    inputs = list(map(_original, asked))
     again = {node: node.recording.outputs() for node in {each.grad_fn for each in inputs if _is_recorded(each)}}
     edges = [GradientEdge(node, at) for node, made in again.items() for at, each in enumerate(made) if _flows(each)]
     found = original(**arguments | {"inputs": inputs + edges, "allow_unused": True, "materialize_grads": False})
@@ -134,10 +159,10 @@ def _grad(original: Function, *args: Any, **kwargs: Any) -> Any:
         if _is_recorded(own):
             made = again[own.grad_fn]
             given = [seeds.get((own.grad_fn, at)) for at in range(len(made))]
-            (gradient,) = rerun.gradients(made, given, [_narrow(made[own.output_nr])], retain_graph=True, **options)
+            (gradient,) = rerun.gradients(made, given, [_original(made[own.output_nr])], retain_graph=True, **options)
         if gradient is None:
             return torch.zeros_like(tensor) if arguments.get("materialize_grads") else None
-        return gradient.to(getattr(tensor, "dtype", gradient.dtype))
+        return _fitted(gradient, tensor.shape, tensor.dtype) if _is_copy(tensor) else gradient
 
     return tuple(map(whole, asked, inputs, found))
 
