@@ -162,7 +162,8 @@ for step in range({steps}):
     out.loss.backward()
     optimizer.step()
     kept = [*(out.hidden_states or ()), *(each for layer in layers for each in (layer.keys, layer.values))]
-    result += [out.loss.item(), *(each.view(-1).abs().mean().item() + each.numel() % 7 for each in kept)]
+    result += [out.loss.item(), *(each.abs().mean().item() + each.numel() % 7 for each in kept)]
+    result += [each.is_contiguous() for each in out.hidden_states or ()] + [each.get_seq_length() for each in layers]
 """
 
 
@@ -173,14 +174,18 @@ def transformer(kind="bert", steps=40, before="", between="", cache=False):
 
 @pytest.mark.parametrize("kind", tokens.KINDS)
 def test_padding_changes_nothing_in(kind):
-    asked = "more = {'output_hidden_states': step > 3, 'use_cache': step > 2 and config.model_type != 'mistral'}"
+    asked = "more = {'output_hidden_states': step > 3, 'use_cache': step > 2}"
     levered = same(transformer(kind, 6, asked), PAD, "cpu", 1e-5)
     assert levered.share("pad_lengths") >= 0.5 and not levered.why("pad_lengths")
 
 
-def test_a_cache_that_counts_its_tokens_is_not_padded():
-    levered = same(transformer("mistral", 6, cache=True).replace(".view(-1)", ""), PAD, "cpu", 1e-5)
-    assert "use_cache=False" in levered.why("pad_lengths")
+@pytest.mark.parametrize("window", [8, 32, 33])
+def test_a_cache_with_a_sliding_window_keeps_the_same_tokens(window):
+    code = transformer("mistral", 14, "ids = ids[:, : 6 + step % 2 * 4].contiguous()", cache=True)
+    levered = same(
+        code.replace("pad_token_id=1", f"pad_token_id=1, sliding_window={window}"), GRAPHS | PAD, "cpu", 1e-5
+    )
+    assert levered.share("cuda_graphs") > 0.3
 
 
 ACTIVATIONS = {
@@ -203,7 +208,7 @@ def test_the_script_gets_the_true_gradient_of(name, use, settings):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["gpt2", "opt", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral"])
 def test_blocks_that_fill_a_cache_are_replayed(kind, device):
     count = "parts = training and {type(a).__name__: b.notes for a, b in training.models.all[0].parts.all.items()}"
     levered = same(transformer(kind, cache=True) + count, GRAPHS | PAD | {"cudnn_attention": False}, device)
@@ -212,8 +217,8 @@ def test_blocks_that_fill_a_cache_are_replayed(kind, device):
 
 
 def test_and_compiled_once():
-    code = transformer("llama", 6, "ids = ids[:, :6].contiguous()", cache=True).replace("layers=2", "layers=5")
-    before, levered = graphs_compiled(), same(code, {"compile": True}, "cpu", 5e-3)
+    code = transformer("llama", 6, "ids = ids[:, :6].contiguous()", "layers[1].keys.view(-1)", True)
+    before, levered = graphs_compiled(), same(code.replace("layers=2", "layers=5"), {"compile": True}, "cpu", 5e-3)
     assert graphs_compiled() - before <= 2 and levered.share("compile") > 0.5
 
 
@@ -227,7 +232,7 @@ def test_a_hook_may_still_read_the_whole_cache_inside_a_block(settings):
         step == 9 and model.model.layers[1].register_forward_hook(scale, with_kwargs=True)
     """
     code = transformer("llama", 14, textwrap.dedent(before), cache=True).replace("layers=2", "layers=5")
-    assert same(code.replace(".view(-1)", ""), settings, "cpu", 5e-3).share(*settings) > 0.5
+    assert same(code, settings, "cpu", 5e-3).share(*settings) > 0.5
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -3,6 +3,7 @@
 The attention mask hides what is added. Only the body of the model sees it: heads and losses get the true length.
 """
 
+import math
 import sys
 from typing import Any, NamedTuple, cast
 
@@ -19,7 +20,8 @@ from scalesweep.trainables.training.tally import StepAside
 # Those of Hugging Face in which tokens meet through attention alone. Convolutions and experts would see the padding.
 KINDS = (
     *("albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"),
-    *("gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3"),
+    *("gemma", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt"),
+    *("phi", "phi3", "qwen2", "qwen3", "smollm3"),
 )
 _LAYERS = ("torch.nn.", "transformers.", "peft.", "bitsandbytes.")
 _HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
@@ -54,10 +56,13 @@ def _inside(body: Model) -> _Inside:
     return found
 
 
-def _has_other_cache(config: Any) -> bool:
-    """Than one with the keys and values of each token, and no count of them."""
-    has_layers = hasattr(sys.modules["transformers.cache_utils"], "DynamicLayer")
-    return not has_layers or any(getattr(config, name, None) for name in ("sliding_window", "add_cross_attention"))
+def _is_on(name: str, config: Any, given: dict[str, Any]) -> bool:
+    return bool(getattr(config, name, False) if given.get(name) is None else given[name])
+
+
+def _counts_tokens(node: Any) -> bool:
+    """As a cache's layer with a sliding window does."""
+    return hasattr(node, "cumulative_length")
 
 
 def _length(inside: _Inside, module: Any, given: dict[str, Any]) -> int:
@@ -69,14 +74,11 @@ def _length(inside: _Inside, module: Any, given: dict[str, Any]) -> int:
         is_by_token = name in _BY_TOKEN and torch.is_tensor(value) and value.shape[1:2] == mask.shape[1:]
         if not (is_by_token or is_scalar(value) or name == "num_items_in_batch"):
             raise StepAside(f"the model is given `{name}`")
-
-    def is_on(name: str) -> bool:
-        return bool(getattr(config, name, False) if given.get(name) is None else given[name])
-
-    if is_on("output_attentions"):
+    if _is_on("output_attentions", config, given):
         raise StepAside("the model returns its attention")
-    if is_on("use_cache") and inside.is_causal and _has_other_cache(config):
-        raise StepAside("the model returns a cache that cannot be cut back; `use_cache=False` turns that off")
+    is_known = hasattr(sys.modules["transformers.cache_utils"], "DynamicLayer")
+    if _is_on("use_cache", config, given) and inside.is_causal and not is_known:
+        raise StepAside("the model returns an old kind of cache; `use_cache=False` turns that off")
     if not inside.is_by_token:
         raise StepAside("a hook or a foreign layer runs inside the model, and would see the padding")
     return int(mask.shape[1])
@@ -92,7 +94,9 @@ def around(body: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any
         body.tally.aside(AXIS, str(error))
         return inner(module, args, kwargs)
     body.tally.acting.add(AXIS)
-    if (target := padded(length)) == length or target > module.config.max_position_embeddings:
+    window = _is_on("use_cache", module.config, given) and getattr(module.config, "sliding_window", None)
+    longest = min(module.config.max_position_embeddings, (window or math.inf) - 1)  # or the cache would lose tokens
+    if (target := padded(length)) == length or target > longest:
         return inner(module, args, kwargs)
     for name in given.keys() & _BY_TOKEN:
         if (value := given[name]) is not None:
@@ -103,4 +107,7 @@ def around(body: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any
         """Hidden states, and a cache's keys and values."""
         return intermediates.shortened(leaf, length) if torch.is_tensor(leaf) and leaf.dim() in (3, 4) else leaf
 
-    return batches.map_leaves(cut, inner(module, (), given))
+    output = batches.map_leaves(cut, inner(module, (), given))
+    for layer in filter(_counts_tokens, batches.leaves(output, _counts_tokens) if window else ()):
+        layer.cumulative_length = length
+    return output

@@ -78,14 +78,20 @@ def apart(run: Function, inner: Call, block: Any, args: Any, kwargs: Any) -> Any
     caches: Any = sys.modules.get("transformers.cache_utils")
     given = _given(args, kwargs, caches.DynamicCache) if hasattr(caches, "DynamicLayer") else []
     if len(given) == 1 and not getattr(given[0], "offloading", True) and (number := _number(block)) is not None:
-        layer = given[0].layers[number] if number < len(given[0].layers) else None
-        if type(layer) is caches.DynamicLayer:
+        layer: Any = given[0].layers[number] if number < len(given[0].layers) else None
+        # An empty one with a window hands the block all its tokens too, and only then forgets the early ones.
+        slides = type(layer) is getattr(caches, "DynamicSlidingWindowLayer", ()) and not layer.get_seq_length()
+        if slides or type(layer) is caches.DynamicLayer:
+            own = caches.DynamicLayer() if slides else copy.copy(layer)
             call = functools.partial(_returning_its_layer, caches, number, inner)
             try:
-                output, filled = run(call, block, *_swapped(args, kwargs, caches.DynamicCache, copy.copy(layer)))
+                output, filled = run(call, block, *_swapped(args, kwargs, caches.DynamicCache, own))
             except _NeedsAll:
                 _NUMBERED[block] = None
             else:
-                vars(layer).update(vars(filled))
+                if not slides:
+                    vars(layer).update(vars(filled))
+                elif filled.keys is not None:
+                    layer.update(filled.keys, filled.values)
                 return output
     return run(inner, block, args, kwargs)
