@@ -212,6 +212,10 @@ def _host(step: Step) -> Iterator[Change]:
         if step.first.get("length_source") == "the Trainer":
             yield Change({"run_ahead": True}, share)
         yield Change({"fused_optimizer": True}, share)
+    elif not step.cuda and share > _HOST:  # many small operators, which further threads only slow
+        yield Change({"fused_optimizer": True}, share / 4)
+        if row["threads"] > 1:
+            yield Change({"threads": 1}, share / 4)
     yield from _compile(step)
     yield from _larger_batch(step)
 

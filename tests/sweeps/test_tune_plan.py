@@ -107,6 +107,11 @@ def test_the_card_decodes_what_workers_cannot_if_its_pixels_are_close_or_allowed
     assert ("gpu_images" in recipe.settings) == kept and bool(recipe.cautions) == bool(allow)
 
 
+def test_a_host_bound_step_on_a_cpu_tries_the_cheap_levers_before_the_compiler(tmp_path):
+    played = Played(tmp_path, lambda _: (0, 8, 2), lambda _: {"device": "cpu"}, device="cpu")
+    assert tried(played) == ["fused_optimizer=true", "threads=1", "compile=true"]
+
+
 def test_a_pause_that_one_trial_did_not_see_is_no_gain(tmp_path):
     def changes(task):
         return {"validation_ms": 4} | ({"between_epochs_ms": 40} if task.tag == "first" else {})
