@@ -74,6 +74,15 @@ def test_no_epoch_is_longer_than_its_loader(script):
     assert all(each.figures["replay_host_ms"] and "probes_failed" not in each.flags for each in outcomes)
 
 
+def test_a_probe_that_reads_past_an_epochs_end_leaves_the_loader_to_the_next_levers(script):
+    code = PLAIN.replace("400", "16").replace("time.sleep(0.01)", "pass")
+    code = code.replace("for batch in batches:", "for at, batch in enumerate(batches):").replace("say(", "say(at=at, ")
+    for _ in range(2):
+        script(code, job=GOES_ON, probe=True)
+        outcome = script(code, job=GOES_ON, workers=1)
+        assert outcome.figures["workers"] == 1 and max(each["at"] for each in said(outcome)[1:]) == 3
+
+
 def test_a_lever_that_steps_aside_leaves_the_process_for_the_next(script):
     code = CODE.format(noise="torch.rand(4)", epochs=999)
     first, refused = script(code, job=STAYS), script(code, job=GOES_ON, cache="host")

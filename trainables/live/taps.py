@@ -204,6 +204,7 @@ class Tap:
         with contextlib.suppress(StopIteration):
             if self._iterator is not None:
                 return self.fetch()
+        self.record.exhausted = False  # the training's own epoch goes on
         self.open()
         return self.fetch()
 
