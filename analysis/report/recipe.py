@@ -42,6 +42,9 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | N
         found = {
             "Nothing found": f"No change that was tried is both surely faster and safe. The script runs at {rate}."
         }
+    if not recipe.settings and recipe.run_s_before:
+        point, manifest = chosen.iloc[0], store.manifest
+        found = {"Run": f"{run.spent(recipe.run_s_before, point, manifest)}, {run.extent(point, manifest)}"} | found
     if recipe.cautions:
         found["Caution"] = " ".join(recipe.cautions)
     if limit := limit_of(chosen.iloc[0]):
