@@ -60,6 +60,12 @@ KNOWN = {
     "Pillow by hand": ("x = T.ToTensor()(image.crop((random.randrange(50), 0, 150, 99)).resize((40, 30)))", 255),
     "colours": (composed(f"{CROP}, T.ColorJitter(0.4, 0.4, 0.4), T.RandomVerticalFlip(), T.PILToTensor()"), 1),
     "scaled afterwards": (composed(f"{CROP}, T.PILToTensor(), T.ConvertImageDtype(torch.float), {NORMAL}"), 255 / 4),
+    "Hugging Face's decoding": (
+        "from datasets import features\n"
+        "image = features.Image().decode_example({'path': f'{at}.jpg', 'bytes': None}).convert('RGB')\n"
+        + composed(f"{CROP}, T.PILToTensor()"),
+        1,
+    ),
     "two resizes": (composed(f"T.Resize(100), {CROP}, T.ToTensor(), T.Normalize(*torch.ones(2, 3) / 2)"), 255 / 2),
 }
 UNKNOWN = {

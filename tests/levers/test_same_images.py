@@ -41,6 +41,8 @@ finally:
     Image._getdecoder = plain
 """
 OPEN = "image = pil_loader(path)\n"
+HUGGING_FACE = "import datasets\nimage = datasets.Image().decode_example({'path': path, 'bytes': None})\n"
+TURN = "(exif := Image.Exif())[274] = 6; [Image.linear_gradient('L').save(each, exif=exif) for each in paths[:2]]"
 # Each with the most of the 96 reads that may still decode.
 CASES = {
     "a random resized crop": (OPEN + "image = T.RandomResizedCrop(16)(image)", "pass", 0),
@@ -77,6 +79,20 @@ CASES = {
         96,
     ),
     "a thumbnail": (OPEN + "image.thumbnail((20, 20))", "pass", 0),
+    "a thumbnail of the original": (
+        "(image := Image.open(path)).convert('RGB')\nimage.thumbnail((12, 12))",
+        "pass",
+        96,
+    ),
+    "Hugging Face's decoding": (HUGGING_FACE + "image = T.Resize(20)(image.convert('RGB'))", "write(1, 99)", 1),
+    "that, and a thumbnail": (HUGGING_FACE + "image.convert('RGB')\nimage.thumbnail((12, 12))", "pass", 96),
+    "that, of files that become turned": (HUGGING_FACE + "image = image.convert('RGB')", TURN, 2),
+    "that, of a file that is cut short": (
+        f"try:\n{textwrap.indent(HUGGING_FACE, ' ')}except OSError: image = Image.new('L', (9, 9))\n"
+        "image = image.convert('RGB')",
+        "os.truncate('1.jpg', 900)",
+        1,
+    ),
     "its orientation": (OPEN + "image = ImageOps.exif_transpose(image)", "pass", 0),
 }
 
@@ -93,6 +109,19 @@ def test_the_pixels_are_the_same_with(name):
     item, change, most = CASES[name]
     cached = both(item, change)
     assert cached.share("cache_images") == 1 and len(cached.variables["decoded"]) <= most
+
+
+def test_an_orientation_behind_a_pngs_pixels_is_still_found():
+    late = """
+        from PIL import PngImagePlugin
+        (exif := Image.Exif())[274] = 6
+        PngImagePlugin.putchunk(chunk := io.BytesIO(), b"eXIf", exif.tobytes()[6:])
+        content = Path("4.png").read_bytes()
+        path = path if at else "late.png"
+        Path("late.png").write_bytes(content[:-12] + chunk.getvalue() + content[-12:]) if not at else None
+    """
+    item = textwrap.dedent(late) + HUGGING_FACE + "assert at or image.height == 50\nimage = image.convert('RGB')"
+    assert both(item).share("cache_images") == 1
 
 
 def test_workers_get_the_same_pixels():

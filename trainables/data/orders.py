@@ -160,7 +160,7 @@ class Taker:
         self._is_on, self._wrap, self._checks_all = is_on, wrap, checks_all
         self._met, self._patches = Counter[Kind](), Patches()
         self._form: Form | None = None  # of the last sample
-        undecoded.allow(self._patches)
+        undecoded.allow(self._patches, lambda image: is_on() and _usual_jpeg(image))
         around = self._patches.around
         for name in _KNOWN:
             around(Image.Image, name)(functools.partial(self._step, name))

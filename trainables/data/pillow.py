@@ -60,4 +60,4 @@ def serve(store: Store, patches: Patches) -> None:
 
     for name in ("convert", "resize"):
         patches.around(Image.Image, name)(stepping(name))
-    undecoded.allow(patches)
+    undecoded.allow(patches, lambda image: store.noted is not None or (_source(image) or [None])[0] in store.kept)

@@ -1,19 +1,27 @@
 """Pillow images that are decoded only if the script does something with them that was not foreseen."""
 
 import io
+import sys
+import traceback
 from typing import Any, cast
 
 from PIL import Image, ImageEnhance, ImageFile
 
 from scalesweep.trainables.data.images import Step
 from scalesweep.trainables.hooks.patcher import Function, Patches
+from scalesweep.trainables.training.origins import OURS, owner
 
 MODES = ("RGB", "RGBA", "L")
 _SOURCE = "_scalesweep_source"  # on an image that was left undecoded
+# Hugging Face's datasets load each image only to close its file, and then look for its orientation.
+_NEED_NO_PIXELS = ("datasets.features.image", "decode_example"), ("PIL.PngImagePlugin", "getexif")
+_NOTES = b"tEXt", b"zTXt", b"iTXt", b"eXIf"  # behind a PNG's pixels, only decoding finds them
 
 
 def content_of(image: Any) -> bytes | None:
     """The file of an image that has been opened and not yet decoded."""
+    if _SOURCE in vars(image):
+        return cast(bytes, vars(image)[_SOURCE])
     if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.format not in ("JPEG", "PNG"):
         return None
     file: Any = getattr(image, "fp", None)
@@ -76,14 +84,30 @@ class Pending(Image.Image):
 
 def leave(image: Any, content: bytes) -> None:
     """As if it had been decoded. `allow` must be in force."""
-    vars(image)[_SOURCE] = content
+    vars(image)[_SOURCE], image.tile = content, []  # without which `draft` does nothing, as after decoding
     if image._exclusive_fp:
         image.fp.close()
 
 
-def allow(patches: Patches) -> None:
+def _needs_no_pixels() -> bool:
+    """Whether the caller of `load` is known not to."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next(frame for frame in frames if owner(frame.f_code.co_filename) != OURS)
+    return (caller.f_globals.get("__name__"), caller.f_code.co_name) in _NEED_NO_PIXELS
+
+
+def _has_late_notes(image: Any, content: bytes) -> bool:
+    return image.format == "PNG" and any(content.find(each, content.find(b"IDAT")) > 0 for each in _NOTES)
+
+
+def allow(patches: Patches, is_sound: Function) -> None:
+    """`is_sound` says of an image whether its decoding may wait, with any error that it would raise."""
+
     @patches.around(ImageFile.ImageFile, "load")
     def load(original: Function, image: Any) -> Any:
-        if (content := vars(image).pop(_SOURCE, None)) and image.tile:
-            image.im, image.tile = decoded(content, ()).im, []
+        content = _needs_no_pixels() and content_of(image)
+        if content and not _has_late_notes(image, content) and (_SOURCE in vars(image) or is_sound(image)):
+            return leave(image, content)
+        if content := vars(image).pop(_SOURCE, None):
+            image.im = decoded(content, ()).im
         return original(image)
