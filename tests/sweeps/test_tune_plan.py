@@ -108,7 +108,8 @@ def test_the_card_decodes_what_workers_cannot_if_its_pixels_are_close_or_allowed
 
 
 def test_a_host_bound_step_on_a_cpu_tries_the_cheap_levers_before_the_compiler(tmp_path):
-    played = Played(tmp_path, lambda _: (0, 8, 2), lambda _: {"device": "cpu"}, device="cpu")
+    without_a_loader = {"device": "cpu"} | dict.fromkeys(["replay_host_ms", "replay_device_ms", "replay_alone_ms"])
+    played = Played(tmp_path, lambda _: (0, 8, 2), lambda _: without_a_loader, device="cpu")
     assert tried(played) == ["fused_optimizer=true", "threads=1", "compile=true"]
 
 
