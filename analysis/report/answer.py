@@ -143,14 +143,15 @@ def _gain(best: Any, first: Any, points: pd.DataFrame, searched: bool) -> dict[s
     return found
 
 
-def limit_of(row: pd.Series) -> str | None:
-    return _limit(point) if (point := _plain(row))["bottleneck"] else None
+def limit_of(row: pd.Series, rate: float) -> str | None:
+    """`rate` is as the answer gives it, which may rest on fewer of the point's trials."""
+    return _limit(point, rate / point["samples_per_s"]) if (point := _plain(row))["bottleneck"] else None
 
 
-def _limit(point: Any) -> str:
+def _limit(point: Any, pace: float = 1) -> str:
     part = point["bottleneck"]
     share = digits.percent(point[f"{part}_ms"] / point["step_ms"])
-    text = f"{part}, {share} of a {digits.number(point['step_ms'])} ms step"
+    text = f"{part}, {share} of a {digits.number(point['step_ms'] / pace)} ms step"
     if part == "input" and point["input_cause"]:
         text += f", mostly {_CAUSES[point['input_cause']]}"
     if part == "compute" and point["matmul_fraction"] > 0:
@@ -158,7 +159,7 @@ def _limit(point: Any) -> str:
         text += f", at {achieved} TFLOP/s, {share} of the card's matmul rate"
     # No training is without compute, and a far ceiling rests on a remainder too small to time.
     if part != "compute" and point["ceiling_samples_per_s"] < 10 * point["samples_per_s"]:
-        text += f". Without it, at most {digits.number(point['ceiling_samples_per_s'])} samples/s"
+        text += f". Without it, at most {digits.number(pace * point['ceiling_samples_per_s'])} samples/s"
     if point["straggler_rank"] >= 0:
         text += f". Rank {point['straggler_rank']:.0f} keeps the others waiting"
     if point["memory_growth_mib_per_s"] > 0:

@@ -47,7 +47,7 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | N
         found = {"Run": f"{run.spent(recipe.run_s_before, point, manifest)}, {run.extent(point, manifest)}"} | found
     if recipe.cautions:
         found["Caution"] = " ".join(recipe.cautions)
-    if limit := limit_of(chosen.iloc[0]):
+    if limit := limit_of(chosen.iloc[0], recipe.samples_per_s):
         found["Limit"] = limit
     found |= {} if recipe.settings else with_pauses(chosen.iloc[0], recipe.samples_per_s)
     found |= focus.sentences() if focus else {}
