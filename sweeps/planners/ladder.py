@@ -183,6 +183,11 @@ class Ladder:
         )
         return None
 
+    def stepped_aside(self, row: Row) -> int | None:
+        """The stage whose lever did in this trial. An audit may pass in one step and fail in another."""
+        said = (row["error"] or "").partition("=")[0] if row["status"] == "skipped" else None
+        return next((at for at, stage in enumerate(self.stages) if said in stage.added), None)
+
     def reopen(self, candidate: Candidate) -> None:
         self._looked.discard(candidate.point.id)
 
@@ -206,7 +211,9 @@ def _lateness(settings: Mapping[str, Any]) -> int:
 
 
 def averaged(row: Row, again: Row | None) -> Row:
-    """With the mean rate of both, if the other has one."""
+    """With the mean rate of both, if the other has one. A lever that stepped aside in either is judged by that."""
+    if again and again["status"] == "skipped":
+        return again
     rates = [each["samples_per_s"] for each in (row, again) if each and each["samples_per_s"]]
     return {**row, "samples_per_s": statistics.geometric_mean(rates)} if len(rates) > 1 else row
 

@@ -168,6 +168,9 @@ class Tune:
                 )
             return is_futile
         other = (yield from self._again(best.point, candidate, row)) if ladder.is_close(row) else None
+        if other and (at := ladder.stepped_aside(other)) and at >= len(self._proven):
+            ladder.drop(at, other["error"])
+            return True
         if other and ladder.is_ahead(row, other):
             row = averaged(row, (yield from self._again(point, candidate, row)))
         if not (stage := ladder.judge(candidate, row, other)):
@@ -221,6 +224,10 @@ class Tune:
             yield from self._blame(verdict.objection)
             return False
         yield from pairs.rest()
+        for row in pairs.rows[-1]:
+            if (at := self._ladder.stepped_aside(row)) and at >= len(self._proven):
+                self._ladder.drop(at, row["error"])
+                return False
         settings = self._trials.changes(stages[-1].point)
         if reason := self._doubt(recipe, pairs):
             added = {axis: value for axis, value in settings.items() if recipe.settings.get(axis) != value}

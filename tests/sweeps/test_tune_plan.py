@@ -113,6 +113,21 @@ def test_a_host_bound_step_on_a_cpu_tries_the_cheap_levers_before_the_compiler(t
     assert tried(played) == ["fused_optimizer=true", "threads=1", "compile=true"]
 
 
+@pytest.mark.parametrize("when", ["again precision=bf16", "pair 2, precision=bf16", "pair 3, precision=bf16"])
+@pytest.mark.parametrize("kernels", [4, 8.5])
+def test_a_lever_that_fails_a_later_audit_goes_and_takes_no_other_with_it(tmp_path, when, kernels):
+    def costs(settings):
+        return 0, 0, (kernels if settings["precision"] == "bf16" else 10) * (0.85 if settings["channels_last"] else 1)
+
+    def changes(task):
+        aside = {"status": "skipped", "samples_per_s": None, "error": "precision=bf16 steps aside: it was off."}
+        return {"kernel_ms": 10} | (aside if task.purpose.startswith(when) else {})
+
+    recipe = Played(tmp_path, costs, changes, forbid=["cudnn_benchmark"]).recipe
+    (reason,) = (each["reason"] for each in recipe.rejected if each["settings"] == {"precision": "bf16"})
+    assert recipe.settings == {"channels_last": True} and "was off" in reason
+
+
 def test_a_pause_that_one_trial_did_not_see_is_no_gain(tmp_path):
     def changes(task):
         return {"validation_ms": 4} | ({"between_epochs_ms": 40} if task.tag == "first" else {})
