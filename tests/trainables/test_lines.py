@@ -149,6 +149,18 @@ def test_what_validation_loads_and_scores_is_no_part_of_the_step(profiled, layou
     assert sum(row["share"] for row in figures["lines"] if row["part"] == "backward") > 0.8
 
 
+def test_loading_in_a_librarys_dataset_counts_in_the_validations_shares(profiled):
+    library = """
+    import torchvision
+    Rows = lambda: torchvision.datasets.FakeData(12, (3, 600, 600), transform=torchvision.transforms.ToTensor())
+    score = lambda: None
+    """
+    layout = LAYOUTS["after the loop"].replace("model(batch)", "model(torch.ones(2, 4))")
+    findings = profiled(SLOW + VALIDATED + library + layout, real=True)["findings"]
+    (found,) = (each for each in findings if each["kind"] == "validation")
+    assert "Give its loader workers" in found["detail"] and "Rows()" in found["code"]
+
+
 def test_a_line_beside_the_validation_is_still_part_of_the_step(profiled):
     figures = profiled(SLOW + VALIDATED + LAYOUTS["in the loop"] + "    time.sleep(0.021)")
     assert {each["kind"] for each in figures["findings"]} == {"validation", "line"}

@@ -275,7 +275,7 @@ class _Sample:
             for stack, count in counts.items():
                 if found := stacks.place(stack):
                     validates = process == "main" and found.part != Part.CHECKPOINT and self._validating.holds(stack)
-                    places[found._replace(part=Part.VALIDATION) if validates else found, _work(found)] += count
+                    places[stacks.validating(found, stack) if validates else found, _work(found)] += count
             total = sum(counts.values())
             for (found, work), count in places.items():
                 site = found.frame or (loader if found.part in (Part.LOADING, Part.BATCHING) else None)

@@ -64,6 +64,11 @@ def place(stack: Stack) -> Place | None:
     return Place(frame, _call(frame, inner), _work(frame, inner, parts), Part.FORWARD in parts)
 
 
+def validating(found: Place, stack: Stack) -> Place:
+    """Loading in a library's dataset has no frame of its own, and goes to the line that fetches."""
+    return found._replace(part=Part.VALIDATION, frame=found.frame or _split(stack)[0])
+
+
 def _work(frame: Frame | None, inner: list[Frame], parts: list[Part | None]) -> Part:
     called = [part for each in inner if (part := part_of(each.file, each.name))]
     if called and (called[-1] != Part.EXCHANGE or len(set(called)) == 1):
