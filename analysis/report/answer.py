@@ -143,7 +143,7 @@ def _gain(best: Any, first: Any, points: pd.DataFrame, searched: bool) -> dict[s
     return found
 
 
-def limit_of(row: pd.Series, rate: float) -> str | None:
+def limit_of(row: pd.Series, rate: Any) -> str | None:
     """`rate` is as the answer gives it, which may rest on fewer of the point's trials."""
     return _limit(point, rate / point["samples_per_s"]) if (point := _plain(row))["bottleneck"] else None
 

@@ -105,7 +105,7 @@ def _startup(recipe: Recipe) -> str:
 
 def rejected(recipe: Recipe) -> pd.DataFrame:
     rows = [(label(each["settings"]), each["reason"]) for each in recipe.rejected]
-    rows = [(change, why.replace(f"{change} steps aside", "It steps aside", 1)) for change, why in rows]
+    rows = [(change, why.replace(f"{change.split()[0]} steps aside", "It steps aside", 1)) for change, why in rows]
     return pd.DataFrame(rows, columns=["change", "why not"])
 
 

@@ -4,6 +4,7 @@ import functools
 import textwrap
 
 import pytest
+import torch
 
 from scalesweep.trainables.levers import cache_images
 from support.applying import run
@@ -144,6 +145,40 @@ def test_opencv_is_served_too(monkeypatch, name):
     monkeypatch.setattr(cv2, name, functools.wraps(plain)(lambda *args: calls.append(1) or plain(*args)))
     both(f"import cv2\nimage = {READERS[name]}\nimage[:at] = 0\nimage = Image.fromarray(image)", "write(1, 99)")
     assert len(calls) == 96 + 1
+
+
+TORCHVISION = {
+    "a path": "tv.decode_image(path, tv.ImageReadMode.RGB)",
+    "its older name": "tv.read_image(path)",
+    "bytes": "(tv.decode_png if 'png' in path else tv.decode_jpeg)(read_file(path))",
+}
+
+
+def reading_with_torchvision(name):
+    item = f"image = {TORCHVISION[name]}\nimage[:, :at] = image.stride(1)\nimage = T.ToPILImage()(image)"
+    code = CODE.format(item=textwrap.indent(item, " " * 8), change="write(1, 99)", workers=0)
+    return "import torchvision.io as tv\nfrom torchvision.io import read_file\n" + code
+
+
+@pytest.mark.parametrize("name", TORCHVISION)
+def test_and_torchvision_given(monkeypatch, name):
+    import torchvision  # noqa: F401
+
+    calls = []
+    for each in ("decode_image", "decode_jpeg", "decode_png"):
+        plain = getattr(torch.ops.image, each)
+        counted = functools.wraps(plain)(lambda *args, plain=plain: calls.append(1) or plain(*args))
+        monkeypatch.setattr(torch.ops.image, each, counted)
+    code = reading_with_torchvision(name)
+    assert run(code, {"cache_images": True}).result == run(code).result and len(calls) == 96 + 1
+
+
+@pytest.mark.parametrize("settings", [{"workers": 2}, {"cache": "host"}])
+@pytest.mark.parametrize("name", TORCHVISION)
+def test_the_other_data_levers_see_the_files_that_torchvision_reads(name, settings):
+    code = reading_with_torchvision(name).replace("RandomCrop", "CenterCrop")
+    levered = run(code, settings)
+    assert levered.result == run(code).result and levered.share(*settings) > 0.6, levered.why(*settings)
 
 
 def test_a_scripts_own_reader_in_the_place_of_opencvs_still_runs(monkeypatch):

@@ -214,7 +214,8 @@ def note_files() -> Callable[[], Files]:
         return found
 
     sys.addaudithook(hear)
-    for module, name in (("os", "stat"), ("cv2", "imread"), ("torchvision.io.image", "read_file")):
-        if module in sys.modules:  # Python's hook does not hear of these
-            around(sys.modules[module], name)(noting)
+    # Python's hook does not hear of these. No `Watch` reaches them, or it would take the patch for a change.
+    for owner, name in ((os, "stat"), (sys.modules.get("cv2"), "imread"), (torch.ops.image, "read_file")):
+        if hasattr(owner, name):
+            around(owner, name)(noting)
     return taken

@@ -73,7 +73,9 @@ def _fill(store: images.Store, loader: DataLoader[Any]) -> None:
         store.resizes = True
         once, again = next(read(rows[:: max(1, len(rows) // _CHUNK)], functools.partial(_steps_twice, store), 1))
         if not once and not store.kept:
-            raise StepAside("the dataset decodes no JPEG or PNG files that Pillow converts or resizes, or OpenCV reads")
+            raise StepAside(
+                "the dataset decodes no images that Pillow converts or resizes, or OpenCV or torchvision reads"
+            )
         if once:
             store.resizes = all(again.get(key, steps) == steps for key, steps in once.items())
             store.arenas.append(mmap.mmap(-1, int(_ROOM * limits.memory()[0] / limits.local_ranks())))
@@ -106,6 +108,7 @@ def install(training: Training, on: bool, patches: Patches) -> None:
     if on:
         patches.after_import("PIL.ImageFile")(serve_pillow)
         patches.after_import("cv2")(lambda cv2: images.serve_opencv(store, cv2, patches))
+        patches.after_import("torchvision.io")(lambda _: images.serve_torchvision(store, patches))
         patches.add(training.loaders.holders, see)
 
 
