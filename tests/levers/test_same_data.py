@@ -256,6 +256,35 @@ def test_samples_that_are_read_through_a_descriptor_are_not_cached():
     assert "a library reads" in same(code, {"cache": "host"}).why("cache")
 
 
+# How a file is written, and how it is read.
+FORMATS = {
+    "safetensors": (
+        "safetensors.torch.save_file({'x': torch.ones(1) * by}, 'new')",
+        "safetensors.torch.load_file('f')",
+    ),
+    "h5py": ("with h5py.File('new', 'w') as file: file['x'] = [by]", "h5py.File('f')"),
+    "a map": ("safetensors.numpy.save_file({'x': np.ones(1) * by}, 'new')", "safetensors.numpy.load_file('f')"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [*((name, each) for name in ("safetensors", "h5py") for each in LEVERS[:2]), ("a map", LEVERS[0])],
+)
+def test_a_change_to_a_file_that_a_library_opens_arrives(name, settings):
+    write, read = FORMATS[name]
+    setup = "import h5py, safetensors.numpy, safetensors.torch, time\n"
+    setup += f"def write(by):\n    {write}\n    Path('new').replace('f')"
+    levered = same(loop(f"label = int({read}['x'][0])", f"{setup}\nwrite(1)", "time.sleep(0.3), write(2)"), settings)
+    is_seen = name == "safetensors" or "workers" in settings
+    assert levered.share(*settings) > 0.8 if is_seen else "a library reads" in levered.why("cache")
+
+
+def test_a_context_manager_that_decorates_the_reading_is_no_generator_of_the_datasets():
+    setup = "import contextlib\n@contextlib.contextmanager\ndef quiet():\n    yield\ntwice = quiet()(lambda x: 2 * x)"
+    assert same(loop("x = twice(x)", setup), {"cache": "host"}).share("cache") == 1
+
+
 def test_a_read_that_does_not_come_again_is_not_the_datasets():
     setup = "import os, select\nstray, end = os.pipe()\nos.write(end, bytes(2000))"
     code = loop("if select.select([stray], [], [], 0)[0]: os.read(stray, 2000)", setup)

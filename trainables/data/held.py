@@ -6,6 +6,7 @@ import functools
 import pickle
 import random
 import re
+import resource
 import sys
 import time
 from collections import Counter
@@ -64,6 +65,19 @@ def _bytes_read() -> int:
     return int((re.findall(r"rchar: (\d+)", limits.read("/proc/thread-self/io")) or [0])[0])
 
 
+def _opens_files(read: Function) -> bool:
+    """Whether it fails where none can be opened. One that is mapped adds nothing to the bytes that were read."""
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, before[1]))
+    try:
+        read()
+    except Exception as error:
+        return "/dev/urandom" not in str(error)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    return False
+
+
 class _Read:
     """In each worker."""
 
@@ -104,8 +118,12 @@ class _Read:
         self._files()  # those of a second reading are no later sample's
         if not watch.holds() or watch.rows(indices) != chunk.rows:
             raise StepAside("reading the dataset changes it, as a generator or a record of its own does")
-        if read > 1000 and not any(chunk.files) and not watch.reach.files and modules == len(sys.modules):
-            raise StepAside(_UNSEEN)
+        if not any(chunk.files) and not watch.reach.files:
+            has_read = read > 1000 and modules == len(sys.modules)
+            if has_read or (
+                is_first and _opens_files(lambda: together(indices[:1]) if together else dataset[indices[0]])
+            ):
+                raise StepAside(_UNSEEN)
         stacked = _stacked(samples) if self._stacks else None
         chunk.content = pickle.dumps(_copies(samples)) if stacked is None else stacked
         return chunk

@@ -187,8 +187,11 @@ def _is_incidental() -> bool:
     )
 
 
-def note_files() -> Callable[[], Files]:
-    """For a worker. The function that it returns gives the files that were used since its last call."""
+def note_files(hdf5: bool = False) -> Callable[[], Files]:
+    """For a worker. The function that it returns gives the files that were used since its last call.
+
+    HDF5 may hold a change back from its file, so its stamp is not enough for a cache.
+    """
     paths: Files = {}
     is_stamping = False
 
@@ -215,7 +218,8 @@ def note_files() -> Callable[[], Files]:
 
     sys.addaudithook(hear)
     # Python's hook does not hear of these. No `Watch` reaches them, or it would take the patch for a change.
-    for owner, name in ((os, "stat"), (sys.modules.get("cv2"), "imread"), (torch.ops.image, "read_file")):
+    libraries = (sys.modules.get("cv2"), "imread"), (hdf5 and sys.modules.get("h5py.h5f"), "open")
+    for owner, name in ((os, "stat"), (torch.ops.image, "read_file"), (torch.UntypedStorage, "from_file"), *libraries):
         if hasattr(owner, name):
             around(owner, name)(noting)
     return taken

@@ -61,7 +61,7 @@ class _Fetch:
 
     def __call__(self, original: Function, fetcher: Any, indices: Any) -> _Parcel:
         is_first, watch = self._files is None, self._watch
-        self._files = self._files or (dict if self._has_own else note_files())
+        self._files = self._files or (dict if self._has_own else note_files(hdf5=True))
         rows = [] if self._has_own else watch.rows(indices)
         parcel = _Parcel(original(fetcher, indices), rows, self._files())
         if is_first:  # or the queue would drop it, and the training wait for ever

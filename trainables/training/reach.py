@@ -5,6 +5,7 @@ settings is no part of the model's state.
 """
 
 import collections
+import contextlib
 import ctypes
 import datetime
 import dis
@@ -398,6 +399,8 @@ def _parts(thing: Any) -> list[Any] | None:
         return [thing.func, thing.args, thing.keywords]
     if isinstance(thing, staticmethod | classmethod | functools._lru_cache_wrapper):
         return [thing.__wrapped__]
+    if isinstance(thing, contextlib._GeneratorContextManager) and "func" in vars(thing):  # a decorator makes it anew
+        return [thing.func, thing.args, thing.kwds]
     if isinstance(thing, types.MappingProxyType):
         return gc.get_referents(thing)
     if isinstance(thing, property):
