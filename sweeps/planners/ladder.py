@@ -184,9 +184,9 @@ class Ladder:
         return None
 
     def stepped_aside(self, row: Row) -> int | None:
-        """The stage whose lever did in this trial. An audit may pass in one step and fail in another."""
+        """The last stage to set the lever that did so in this trial. An audit may pass once and fail later."""
         said = (row["error"] or "").partition("=")[0] if row["status"] == "skipped" else None
-        return next((at for at, stage in enumerate(self.stages) if said in stage.added), None)
+        return max((at for at, stage in enumerate(self.stages) if said in stage.added), default=None)
 
     def reopen(self, candidate: Candidate) -> None:
         self._looked.discard(candidate.point.id)
