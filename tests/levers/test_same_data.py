@@ -49,6 +49,14 @@ CHANGES = {
     "another sample's row": loop("x = x + self.x[399 - at, 0]", change="data.x[:200:9] = 0"),
     "a global": loop("x = x * BY", "BY = 1", "BY = 2"),
     "a nested object": loop("x = x * cfg.a['b'][0]", "class cfg: a = {'b': [1]}", "cfg.a['b'][0] = 2"),
+    "Hydra's settings": loop(
+        "x = x * cfg.data.by",
+        "from omegaconf import OmegaConf\ncfg = OmegaConf.create({'data': {'by': '${all.by}'}, 'all': {'by': 1}})",
+        "cfg.all.by = 2",
+    ),
+    "a global, beside a logger": loop(
+        "x = x * BY if at >= 0 else logger.info(at)", "from loguru import logger\nBY = 1", "BY = 2"
+    ),
     "a closure": loop("x = self.f(x)", "by = [1]\ndata.f = (lambda by: lambda x: x * by[0])(by)", "by[0] = 2"),
     "a record in a list": loop(
         "label = rows[at]['y']", "rows = [{'y': 0} for _ in range(400)]", "for row in rows[::5]: row['y'] = 1"

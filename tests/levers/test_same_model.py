@@ -798,3 +798,28 @@ def test_code_that_reads_raw_memory_counts_even_if_no_audit_runs_it(settings, ra
 def test_a_model_that_the_compiler_cannot_trace_is_named_as_such():
     levered = same(loop(setup="Net.forward = torch.compiler.disable(Net.forward)"), {"compile": True}, "cpu")
     assert "could trace no part" in levered.why("compile")
+
+
+@pytest.mark.parametrize("logs", [False, True])
+def test_a_model_with_hydras_settings_and_loguru_is_replayed_unless_it_logs(logs):
+    code = f"""
+        from loguru import logger
+        from omegaconf import OmegaConf
+        class Net(nn.Linear):
+            def forward(self, x):
+                cfg.logs and logger.info("called")
+                return super().forward(x) * cfg.model.by
+        cfg = OmegaConf.create({{"logs": {logs}, "model": {{"by": "${{by}}"}}, "by": 1}})
+        model, result, sink = Net(4, 1), [], logger.add("log")
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step, x in enumerate(torch.rand(30, 8, 4)):
+            step == 10 and Path("log").write_text("")
+            step == 20 and cfg.update(by=2)
+            optimizer.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            optimizer.step()
+            result.append(loss.item())
+        logger.remove(sink)
+        result.append(min(20, Path("log").read_text().count("called")))
+        """
+    assert (same(code, {"cuda_graphs": True}, "cpu").share("cuda_graphs") > 0.5) != logs

@@ -75,7 +75,10 @@ def inspected(device: torch.device, watched: Iterable[torch.Tensor]) -> Iterator
         is_outside = event == "c_call" and (called.__module__ in _OUTSIDE or called.__name__ in _OUTSIDE_CALLS)
         if is_outside and called.__name__ not in ("sleep", "fspath"):
             name = called.__name__
-            while frame.f_back and owner(frame.f_code.co_filename) == STANDARD:  # such as pathlib or logging
+            while frame.f_back and owner(frame.f_code.co_filename) in (
+                STANDARD,
+                "loguru",
+            ):  # such as pathlib or logging
                 name, frame = frame.f_code.co_name, frame.f_back
             if owner(frame.f_code.co_filename) is None:
                 outside.append(name)

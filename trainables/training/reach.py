@@ -47,7 +47,8 @@ _UNCHANGING = (
     ),
     *(type(threading.Lock()), type(threading.RLock()), str, bytes, int, float),
 )
-_UNCHANGING_PACKAGES = {"numpy", "pyarrow", "typing", "_abc", "jinja2"}
+_UNCHANGING_PACKAGES = {"numpy", "pyarrow", "typing", "_abc", "jinja2", "antlr4", "loguru"}
+_MEMOS = {"_flags_cache"}  # OmegaConf fills it as a setting is read
 # The globals of these packages are no script's settings.
 _FOUNDATIONS = {OURS, STANDARD, "torch", "numpy", "pandas", "PIL", "scipy"}
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -182,7 +183,7 @@ class Reach:
                     self._slot(holder, name)
 
     def _space(self, values: Any, holder: Any, package: str | None) -> None:
-        self._spaces.append((values, holder, package, {name for name in values if isinstance(name, str)}))
+        self._spaces.append((values, holder, package, {name for name in values if isinstance(name, str)} - _MEMOS))
 
     def _enter(self, thing: Any) -> None:
         numpy = sys.modules.get("numpy")
