@@ -38,11 +38,7 @@ def answer(summary: pd.DataFrame, manifest: Manifest, focus: Focus | None = None
     place = "CPU ranks, not GPUs" if best["device"] == "cpu" else best["card"]
     outrun = (summary["status"] == "pruned") & (summary["looks"] > 0)
     searched = bool(outrun.any()) and not has(best, SEARCH)
-    found = (
-        {"Run": f"{run.spent(best['run_s'], best, manifest)}, {run.extent(best, manifest)}"}
-        if best["run_s"] > 0
-        else {}
-    )
+    found = run.opening(best["run_s"], best, manifest) if best["run_s"] > 0 else {}
     found |= {
         "Cheapest" if by_cost else "Fastest": f"{best['label']}: {_speed(best)} on {place}.",
         "How sure": _searched(best, summary, by_cost) if searched else _certainty(points, by_cost),

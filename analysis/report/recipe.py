@@ -43,8 +43,7 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | N
             "Nothing found": f"No change that was tried is both surely faster and safe. The script runs at {rate}."
         }
     if not recipe.settings and recipe.run_s_before:
-        point, manifest = chosen.iloc[0], store.manifest
-        found = {"Run": f"{run.spent(recipe.run_s_before, point, manifest)}, {run.extent(point, manifest)}"} | found
+        found = run.opening(recipe.run_s_before, chosen.iloc[0], store.manifest) | found
     if recipe.cautions:
         found["Caution"] = " ".join(recipe.cautions)
     if limit := limit_of(chosen.iloc[0], recipe.samples_per_s):

@@ -25,6 +25,11 @@ def extent(point: Any, manifest: Manifest) -> str:
     return f"for {length}, by {manifest.length.source(point)}. {counted(point, 'the start')}"
 
 
+def opening(seconds: float, point: Any, manifest: Manifest) -> dict[str, str]:
+    """The answer's first line, where there is one time to give."""
+    return {"Run": f"{spent(seconds, point, manifest)}, {extent(point, manifest)}"}
+
+
 def counted(point: Any, *more: str) -> str:
     pauses = {name: point[column] for column, name in runs.PAUSES.items()}
     *others, last = ["the steps", *more, *(name for name, ms in pauses.items() if ms > 0)]

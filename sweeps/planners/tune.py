@@ -168,8 +168,7 @@ class Tune:
                 )
             return is_futile
         other = (yield from self._again(best.point, candidate, row)) if ladder.is_close(row) else None
-        if other and (at := ladder.stepped_aside(other)) and at >= len(self._proven):
-            ladder.drop(at, other["error"])
+        if other and self._drop_if_aside(other):
             return True
         if other and ladder.is_ahead(row, other):
             row = averaged(row, (yield from self._again(point, candidate, row)))
@@ -193,6 +192,13 @@ class Tune:
         task = trials.timed(point, 0, tag, purpose, budget_s=most, role=SEARCH, stays=True, continues=True)
         is_due = task.name in trials.rows or most > usual + look["trial_s"]
         return (yield from trials.run(task)) if is_due else None
+
+    def _drop_if_aside(self, row: Row) -> bool:
+        """Returns whether a lever that is kept, and not yet proven, stepped aside in this trial."""
+        if (at := self._ladder.stepped_aside(row)) and at >= len(self._proven):
+            self._ladder.drop(at, row["error"])
+            return True
+        return False
 
     def _never_pays(self, stage: Stage) -> str | None:
         first, kept = self._ladder.stages[0].row, self._ladder.stages[-1]
@@ -224,10 +230,8 @@ class Tune:
             yield from self._blame(verdict.objection)
             return False
         yield from pairs.rest()
-        for row in pairs.rows[-1]:
-            if (at := self._ladder.stepped_aside(row)) and at >= len(self._proven):
-                self._ladder.drop(at, row["error"])
-                return False
+        if any(map(self._drop_if_aside, pairs.rows[-1])):
+            return False
         settings = self._trials.changes(stages[-1].point)
         if reason := self._doubt(recipe, pairs):
             added = {axis: value for axis, value in settings.items() if recipe.settings.get(axis) != value}

@@ -97,6 +97,9 @@ class _Read:
         return original(size)
 
     def _read(self, dataset: Any, collate: Function, indices: Any) -> _Chunk:
+        def sample(index: int) -> Any:
+            return together([index])[0] if together else dataset[index]
+
         if is_first := self._files is None:
             self._files = note_files()
             around(random, "_urandom")(self._count_entropy)  # as `numpy.random.default_rng()` does, unseeded
@@ -104,7 +107,7 @@ class _Read:
         drawn, chunk, read_before = chance.states(), _Chunk(rows=watch.rows(indices)), _bytes_read()
         began, self._entropy, modules = time.monotonic(), 0, len(sys.modules)
         for index in indices:
-            samples.append(together([index])[0] if together else dataset[index])
+            samples.append(sample(index))
             chunk.files.append(self._files())
         chunk.seconds, read = time.monotonic() - began, _bytes_read() - read_before
         if self._entropy or any(drawn.get(name, state) != state for name, state in chance.states().items()):
@@ -114,15 +117,13 @@ class _Read:
             raise StepAside(f"the same samples differ when read twice, {_FROZEN}")
         if is_first and collate is not default_collate:  # it may write to samples that are the dataset's own memory
             with contextlib.suppress(Exception):
-                collate([together([index])[0] if together else dataset[index] for index in indices[:_FIRST]])
+                collate(list(map(sample, indices[:_FIRST])))
         self._files()  # those of a second reading are no later sample's
         if not watch.holds() or watch.rows(indices) != chunk.rows:
             raise StepAside("reading the dataset changes it, as a generator or a record of its own does")
         if not any(chunk.files) and not watch.reach.files:
             has_read = read > 1000 and modules == len(sys.modules)
-            if has_read or (
-                is_first and _opens_files(lambda: together(indices[:1]) if together else dataset[indices[0]])
-            ):
+            if has_read or (is_first and _opens_files(lambda: sample(indices[0]))):
                 raise StepAside(_UNSEEN)
         stacked = _stacked(samples) if self._stacks else None
         chunk.content = pickle.dumps(_copies(samples)) if stacked is None else stacked

@@ -17,6 +17,7 @@ from scalesweep.trainables.training.tally import StepAside
 
 _OUTSIDE = {"time", "posix", "io", "_io", "_socket"}  # modules whose functions see or change the world
 _OUTSIDE_CALLS = {"print", "input", "now", "today", "write"}
+_GO_BETWEENS = (STANDARD, "loguru")  # such as pathlib or logging; their calls count as their caller's
 _aten = torch.ops.aten
 
 
@@ -75,10 +76,7 @@ def inspected(device: torch.device, watched: Iterable[torch.Tensor]) -> Iterator
         is_outside = event == "c_call" and (called.__module__ in _OUTSIDE or called.__name__ in _OUTSIDE_CALLS)
         if is_outside and called.__name__ not in ("sleep", "fspath"):
             name = called.__name__
-            while frame.f_back and owner(frame.f_code.co_filename) in (
-                STANDARD,
-                "loguru",
-            ):  # such as pathlib or logging
+            while frame.f_back and owner(frame.f_code.co_filename) in _GO_BETWEENS:
                 name, frame = frame.f_code.co_name, frame.f_back
             if owner(frame.f_code.co_filename) is None:
                 outside.append(name)

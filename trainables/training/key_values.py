@@ -15,9 +15,8 @@ from torch.compiler import is_dynamo_compiling
 from scalesweep.trainables.hooks.patcher import Function
 from scalesweep.trainables.training.model import Call
 
-_NUMBERED: weakref.WeakKeyDictionary[Any, weakref.ref[Any] | None] = (
-    weakref.WeakKeyDictionary()
-)  # each block's attention
+# Each block's attention, which has its layer's number.
+_NUMBERED: weakref.WeakKeyDictionary[Any, weakref.ref[Any] | None] = weakref.WeakKeyDictionary()
 
 
 class _NeedsAll(Exception):
