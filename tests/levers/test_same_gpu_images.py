@@ -18,7 +18,8 @@ from support.applying import DEVICES, PRELUDE, run
 FILES = """
 import io, os
 from PIL import Image, ImageDraw, ImageEnhance
-from torchvision import transforms as T
+from torchvision import transforms as T, tv_tensors
+from torchvision.transforms import v2
 from torchvision.datasets.folder import pil_loader
 for at in range(24):
     coarse = np.random.default_rng(at).integers(0, 256, (3, 4, 3), dtype=np.uint8)
@@ -47,6 +48,8 @@ for epoch in range(2):
 """
 CROP = "T.RandomResizedCrop(64), T.RandomHorizontalFlip()"
 NORMAL = "T.Normalize([0.4, 0.5, 0.6], [0.25])"
+V2_CROP = "v2.RandomResizedCrop(64), v2.RandomHorizontalFlip()"
+V2_FLOAT = "v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4, 0.5, 0.6], [0.25] * 3)"
 
 
 def composed(transforms):
@@ -67,6 +70,13 @@ KNOWN = {
         1,
     ),
     "two resizes": (composed(f"T.Resize(100), {CROP}, T.ToTensor(), T.Normalize(*torch.ones(2, 3) / 2)"), 255 / 2),
+    "v2 on Pillow's": (composed(f"{V2_CROP}, v2.ToImage(), {V2_FLOAT}"), 255 / 4),
+    "v2 on a tensor": (composed(f"v2.ToImage(), v2.ToDtype(torch.uint8, scale=True), {V2_CROP}, {V2_FLOAT}"), 255 / 4),
+    "v2 on a pure tensor": (composed("v2.PILToTensor(), v2.Resize(72, 3), v2.CenterCrop(70), v2.RandomCrop(64)"), 1),
+    "v2 on a pair": (
+        f"x, at = v2.Compose([v2.ToImage(), {V2_CROP}, v2.ColorJitter(0.4, 0.4, 0.4), v2.ToPureTensor()])(image, at)",
+        1,
+    ),
 }
 UNKNOWN = {
     "hues": composed(f"{CROP}, T.ColorJitter(0.4, 0.4, 0.4, 0.1), T.ToTensor()"),
@@ -81,6 +91,27 @@ x = T.ToTensor()(enhancer.enhance(0.5))""",
     "erasing": composed(f"{CROP}, T.ToTensor(), T.RandomErasing(1)"),
     "writing to some": composed(f"{CROP}, T.ToTensor()") + "\nif at % 8 != 3: x[0] = 0",
     "an array": "x = torch.tensor(np.array(image.resize((40, 30)))).permute(2, 0, 1)",
+    "v2 without antialiasing": composed("v2.ToImage(), v2.Resize((40, 30), antialias=False)"),
+    "v2 on floats": composed(f"v2.ToImage(), {V2_FLOAT}, {V2_CROP}"),
+    "v2's erasing": composed(f"v2.ToImage(), {V2_CROP}, {V2_FLOAT}, v2.RandomErasing(1, inplace=True)"),
+    "v2's padded crop": composed("v2.ToImage(), v2.CenterCrop(200), v2.RandAugment()"),
+    "a fill by type": composed("v2.ToImage(), v2.RandomCrop(64, 60, fill={tv_tensors.Image: 9, 'others': 0})"),
+    "a dtype by type": composed(
+        f"{V2_CROP}, v2.ToImage(), v2.ToDtype({{tv_tensors.Image: torch.half, 'others': None}})"
+    ),
+    "a transform that asks the type": """
+class Own(v2.Transform):
+    def transform(self, x, params): return x.flip(0) if type(x) is tv_tensors.Image else x
+"""
+    + composed(f"{V2_CROP}, v2.ToImage(), Own()"),
+    "writing to a view": "x = v2.ToImage()(image.resize((40, 30)))\nv2.CenterCrop(9)(x).zero_()",
+    "writing under a view": "x = v2.ToPureTensor()(whole := v2.ToImage()(image.resize((40, 30))))\nwhole[0] = 0",
+    "writing after a copy": "x = v2.Resize((40, 30))(whole := v2.ToImage()(image))\nwhole[0] = 0",
+    "wrapping like it": """
+like = v2.ToImage()(image)
+x = v2.RandomHorizontalFlip(1)(tv_tensors.wrap(torch.rand(3, 9, 9), like=like))
+assert isinstance(x, tv_tensors.Image) and like.unsqueeze_(0).ndim == like.ndim == 4""",
+    "a subclass": "x = T.ToTensor()(image.resize((40, 30))).as_subclass(tv_tensors.Mask) + 1",
 }
 
 
@@ -197,6 +228,11 @@ for _ in range(2):
 )
 def test_evaluation_keeps_pillows_pixels(how, device):
     ran, errors = both(KNOWN["its validation"][0], device, after=EVALUATION.format(*how))
+    assert ran.share("gpu_images") == 1 and errors[:48].max() > 0 == errors[48:].max()
+
+
+def test_evaluation_keeps_the_very_values_of_v2():
+    ran, errors = both(KNOWN["v2 on a tensor"][0], after=EVALUATION.format(True, "", "torch.inference_mode()"))
     assert ran.share("gpu_images") == 1 and errors[:48].max() > 0 == errors[48:].max()
 
 

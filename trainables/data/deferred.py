@@ -25,18 +25,26 @@ class Deferred(torch.Tensor):
     own: Callable[[], torch.Tensor] | None = None  # the script's very values, if these are only close to them
     shortcuts: Mapping[Function, Function] = {}  # each is tried in its function's place, and may be NotImplemented
 
-    @staticmethod
+    @classmethod
     def of(
-        shape: Any, dtype: torch.dtype, gather: Callable[[], torch.Tensor], fetched: Callable[[], None] = lambda: None
+        cls,
+        shape: Any,
+        dtype: torch.dtype,
+        gather: Callable[[], torch.Tensor],
+        fetched: Callable[[], None] = lambda: None,
     ) -> "Deferred":
-        made: Any = torch.Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device=torch.device("cpu"))
+        made: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         made.on_card, made.fetched = gather, fetched
         return made
+
+    def as_subclass(self, cls: Any) -> Any:
+        """Torch hands this one to neither of the two below."""
+        return real(self).as_subclass(cls)
 
     @classmethod
     def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
-        if type(first) is Deferred and first.on_host is None:
+        if isinstance(first, Deferred) and first.on_host is None:
             if function is _Tensor.cuda or (function is _Tensor.to and _names_the_card(args[1:], kwargs)):
                 return function(first.on_card(), *args[1:], **kwargs)
             if function is _Tensor.pin_memory:
@@ -63,12 +71,13 @@ def _names_the_card(args: Any, kwargs: Any) -> bool:
 def real(leaf: Any) -> Any:
     if isinstance(leaf, slice):
         return slice(real(leaf.start), real(leaf.stop), real(leaf.step))
-    if type(leaf) is not Deferred:
+    if not isinstance(leaf, Deferred):
         return leaf
     if leaf.on_host is None:
         has_gradients = torch.is_grad_enabled()  # leaving inference mode turns them on
         with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
-            leaf.on_host = leaf.on_card().cpu()
+            made = leaf.on_card()
+            leaf.on_host = made if made.is_cpu else made.cpu()  # which would take a subclass off
         leaf.fetched()
     return leaf.on_host
 

@@ -6,6 +6,7 @@ here is worked out on the spot, by Pillow, and so is its batch.
 
 import functools
 import pickle
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -135,12 +136,8 @@ def _convert_dtype(original: Function, image: Any, dtype: torch.dtype = torch.fl
 
 
 def _normalize(original: Function, tensor: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
-    given = [each.tolist() if torch.is_tensor(each) and each.dim() == 1 else each for each in (mean, std)]
-    is_known = all(isinstance(each, tuple | list) and len(each) in (1, 3) for each in given) and 0 not in given[1]
-    if not (way := stacks.way_of(tensor)) or inplace or way.form.normal or not way.form.is_scaled or not is_known:
-        return original(tensor, mean, std, inplace)
-    normal = tuple(tuple(map(float, each)) * (3 // len(each)) for each in given)
-    return stacks.sample(way._replace(form=way.form._replace(normal=normal)))
+    way = (own := stacks.way_of(tensor)) and stacks.normalized(own, mean, std, inplace)
+    return stacks.sample(way) if way else original(tensor, mean, std, inplace)
 
 
 def _stack(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -174,7 +171,11 @@ class Taker:
         around(torch, "stack")(_stack)
         for name in ("zeros", "empty"):
             around(torch, name)(self._blank)
-        default_collate_fn_map[Deferred] = _collate
+        if "torchvision.transforms.v2" in sys.modules:
+            from scalesweep.trainables.data import transforms_v2
+
+            transforms_v2.install(self._patches, functools.partial(self._to_tensor, False))
+        default_collate_fn_map.update(dict.fromkeys((Deferred, *Deferred.__subclasses__()), _collate))
 
     def _step(self, name: str, original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
         content, steps, (kind, plan) = (
@@ -196,8 +197,8 @@ class Taker:
     def _to_tensor(self, is_scaled: bool, original: Function, pic: Any) -> Any:
         if type(pic) is not Pending or torch.get_default_dtype() is not torch.float32:
             return original(pic)
-        (content, steps, (kind, plan)), self._form = pic.way, Form(pic.size, is_scaled)
-        return stacks.sample(Way(content, steps, kind and (kind, plan), self._form))
+        self._form = Form(pic.size, is_scaled)
+        return stacks.sample(Way._make((*pic.way, self._form)))
 
     def _blank(self, original: Function, *size: Any, **options: Any) -> Any:
         """A collate function may make its batch first, and then fill it."""
@@ -209,11 +210,12 @@ class Taker:
 
     def posted(self, batch: Any) -> Any:
         """What the worker sends in place of it."""
-        return batches.map_leaves(self._post, batch) if Deferred in map(type, batches.leaves(batch)) else batch
+        is_deferred = any(isinstance(leaf, Deferred) for leaf in batches.leaves(batch))
+        return batches.map_leaves(self._post, batch) if is_deferred else batch
 
     def _post(self, leaf: Any) -> Any:
         ways = stacks.rows_of(leaf) or []
-        if not (kinds := {at: way.on_card[0] for at, way in enumerate(ways) if way.on_card}):
+        if not (kinds := {at: way.on_card[0] for at, way in enumerate(ways) if way.on_card[0]}):
             return deferred.real(leaf)
         contents, steps, _, forms = map(list, zip(*ways, strict=True))
         plans, places = Plans.of([ways[at].on_card[1] for at in kinds]), self._for_pillow(len(ways), kinds)

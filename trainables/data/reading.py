@@ -1,6 +1,7 @@
 """Reads given batches of a loader through torch's own iterators, and draws their indices as the script's would."""
 
 import functools
+import gc
 import itertools
 import multiprocessing
 import sys
@@ -50,6 +51,7 @@ def iterator(
 
 
 def _begin(fetch: Function, own: Function | None, number: int) -> None:
+    gc.freeze()  # or the worker would finalise the script's garbage, in the middle of a reading that is watched
     if opencv := sys.modules.get("cv2"):  # torch seeds NumPy's generator, but each fork would repeat this one
         opencv.setRNGSeed(torch.initial_seed() % 2**31)
     if own:

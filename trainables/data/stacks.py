@@ -12,7 +12,6 @@ from torchvision.transforms import functional
 
 from scalesweep.trainables.data import deferred, undecoded
 from scalesweep.trainables.data.deferred import Deferred
-from scalesweep.trainables.data.images import Step
 
 
 class Form(NamedTuple):
@@ -21,9 +20,12 @@ class Form(NamedTuple):
     size: tuple[int, int]  # width and height
     is_scaled: bool  # to floats from 0 to 1
     normal: tuple[tuple[float, ...], ...] = ()  # each channel's mean, and its deviation
+    multiplies: bool = False  # by a 255th, as v2 does, which rounds otherwise
 
     def of(self, pixels: torch.Tensor) -> torch.Tensor:
-        made = pixels.float().div_(255) if self.is_scaled else pixels.clone()
+        made = pixels.to(self.dtype(), copy=True)
+        if self.is_scaled:
+            made = made.mul_(1 / 255) if self.multiplies else made.div_(255)
         if self.normal:
             mean, deviation = _constants(self.normal, pixels.device)
             made.sub_(mean).div_(deviation)
@@ -45,27 +47,39 @@ class Way(NamedTuple):
     """From a file to a sample's tensor."""
 
     content: bytes
-    steps: tuple[Step, ...]
-    on_card: Any  # None where the card is not trusted with it
+    steps: tuple[Any, ...]  # Pillow's; and then those on its tensor, which have a function in place of a name
+    on_card: Any  # the file's kind, which is None where the card is not trusted with it, and the plan
     form: Form
 
     def tensor(self) -> torch.Tensor:
         return self.form.of(pixels_of(self.content, self.steps))
 
 
-def pixels_of(content: bytes, steps: tuple[Step, ...]) -> torch.Tensor:
-    pixels: torch.Tensor = functional.pil_to_tensor(undecoded.decoded(content, steps))
+def pixels_of(content: bytes, steps: tuple[Any, ...]) -> torch.Tensor:
+    pillows = tuple(each for each in steps if not callable(each[0]))
+    pixels: torch.Tensor = functional.pil_to_tensor(undecoded.decoded(content, pillows))
+    for function, args, kwargs in steps[len(pillows) :]:
+        pixels = function(pixels, *args, **kwargs)
     return pixels.contiguous()
 
 
-def sample(way: Way) -> Deferred:
-    made = Deferred.of(way.form.shape(), way.form.dtype(), way.tensor)
+def normalized(way: Way, mean: Any, std: Any, inplace: bool = False) -> Way | None:
+    given = [each.tolist() if torch.is_tensor(each) and each.dim() == 1 else each for each in (mean, std)]
+    is_known = all(isinstance(each, tuple | list) and len(each) in (1, 3) for each in given) and 0 not in given[1]
+    if inplace or way.form.normal or not way.form.is_scaled or not is_known:
+        return None
+    normal = tuple(tuple(map(float, each)) * (3 // len(each)) for each in given)
+    return way._replace(form=way.form._replace(normal=normal))
+
+
+def sample(way: Way, kind: type[Deferred] = Deferred) -> Deferred:
+    made = kind.of(way.form.shape(), way.form.dtype(), way.tensor)
     vars(made)["way"] = way
     return made
 
 
 def _note(leaf: Any, name: str) -> Any:
-    return vars(leaf).get(name) if type(leaf) is Deferred and leaf.on_host is None else None
+    return vars(leaf).get(name) if isinstance(leaf, Deferred) and leaf.on_host is None else None
 
 
 def way_of(leaf: Any) -> Way | None:
