@@ -30,7 +30,7 @@ class Task:
     purpose: str | None = None  # in words
     measure: Measure | None = None  # in place of its role's
     budget_s: float = math.inf  # from when it was made
-    made: float = field(default_factory=time.monotonic, compare=False)
+    made: float = field(default_factory=time.monotonic, init=False, compare=False)  # anew by `replace`
     steps: int = 0  # these four as in a `Job`
     seed: int = 0
     stays: bool = False

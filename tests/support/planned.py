@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 
 from scalesweep.analysis.record import tuning
 from scalesweep.analysis.record.folder import Folder
@@ -41,8 +42,10 @@ class Played:
         self._costs, self._noise, self._random = costs, noise, random.Random(seed)
         sweep = freedom.for_tuning(spec.load({"command": "python -c pass"} | content, {}))
         store = Store(Folder(folder), Manifest("made-up", "0"))
+        told = time.monotonic()
         plan = Tune(sweep, device, store.folder, self.rows, lambda: sweep.budget_seconds - self.seconds)
         while task := plan.next():
+            assert task.made >= told, "the trial before would be taken off its budget a second time"
             row = self._row(task) | changes(task)
             if row["trial_s"] > task.budget_s:
                 row |= {"status": "timeout", "samples_per_s": None, "error": "Stopped.", "trial_s": task.budget_s}
@@ -53,6 +56,7 @@ class Played:
                 tuning.add_losses(store, row, task.changes, task.seed, [loss + row.get("offset", 0) for loss in curve])
             self.tasks.append(task)
             self.rows[task.name], self.seconds = row, self.seconds + row["trial_s"]
+            told = time.monotonic()
             plan.tell(task, row)
         self.recipe = plan.recipe
         self.reasons = {next(iter(each["settings"])): each["reason"] for each in getattr(plan.recipe, "rejected", [])}
