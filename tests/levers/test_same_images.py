@@ -166,11 +166,21 @@ def test_and_torchvision_given(monkeypatch, name):
 
     calls = []
     for each in ("decode_image", "decode_jpeg", "decode_png"):
-        plain = getattr(torch.ops.image, each)
+        plain = getattr(torch.ops.image, each)._op
         counted = functools.wraps(plain)(lambda *args, plain=plain: calls.append(1) or plain(*args))
-        monkeypatch.setattr(torch.ops.image, each, counted)
+        monkeypatch.setattr(getattr(torch.ops.image, each), "_op", counted)
     code = reading_with_torchvision(name)
     assert run(code, {"cache_images": True}).result == run(code).result and len(calls) == 96 + 1
+
+
+@pytest.mark.parametrize("settings", [{"cache_images": True}, {"workers": 2}])
+def test_the_compilers_still_know_its_operators(settings):
+    code = reading_with_torchvision(next(iter(TORCHVISION))).replace("RandomCrop", "CenterCrop")
+    code = code.replace(
+        "        image = T.ToPIL", "        at or {**torch.export.default_decompositions()}\n        image = T.ToPIL"
+    )
+    ran = run(code + "\ntorch.jit.script(tv.decode_png)", settings)
+    assert ran.share(*settings) > 0.6 and len(ran.result) == len(run(code).result), ran.why(*settings)
 
 
 @pytest.mark.parametrize("settings", [{"workers": 2}, {"cache": "host"}])

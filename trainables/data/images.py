@@ -100,5 +100,5 @@ def serve_torchvision(store: Store, patches: Patches) -> None:
         return torch.frombuffer(content, dtype=forms[0]).as_strided(*forms[1:])
 
     for name in ("decode_image", "decode_jpeg", "decode_png"):
-        if hasattr(torch.ops.image, name):
-            patches.around(torch.ops.image, name)(_Decoder(store, lambda data: _of_array(data.numpy()), pack, unpack))
+        if operator := getattr(torch.ops.image, name, None):
+            patches.around_operator(operator, _Decoder(store, lambda data: _of_array(data.numpy()), pack, unpack))

@@ -45,6 +45,14 @@ class Patches(contextlib.ExitStack):
 
         return patch
 
+    def around_operator(self, operator: Any, wrapper: Function) -> None:
+        """For one of `torch.ops`, which must stay the object that it is: the compiler goes through them all."""
+        kind = type(operator)
+        self.callback(setattr, operator, "__class__", kind)
+        operator.__class__ = type(
+            kind.__name__, (kind,), {"__call__": lambda _, *a, **k: wrapper(operator._op, *a, **k)}
+        )
+
     def set(self, owner: Any, name: str, value: Any) -> None:
         self.callback(_put, owner, name, vars(owner).get(name, _ABSENT))
         setattr(owner, name, value)
