@@ -32,6 +32,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0", "RAY_enable_worker_prestart": "0"}
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE / "site-packages"), os.getenv("PYTHONPATH")]))
 

@@ -91,8 +91,8 @@ def _loss(recipe: Recipe) -> str:
     if last.get("step_error") is None:
         return curve
     error = digits.number(100 * last["step_error"], 2)
-    steps = "1 step" if last["audits"] == 1 else f"{last['audits']} steps"
-    audits = f"In {steps} run both ways, the gradient was at most {error}% from the script's"
+    passes = "1 pass" if last["audits"] == 1 else f"{last['audits']} passes"
+    audits = f"In {passes} run both ways, the gradient was at most {error}% from the script's"
     return f"{curve} {audits}, as rounding explains."
 
 

@@ -370,3 +370,54 @@ ENDLESS = INFINITE.format(at_once="super().__iter__()") + "DataLoader = Infinite
 @pytest.mark.parametrize("workers", [0, 1])
 def test_epochs_that_are_cut_from_one_endless_pass_get_the_same_batches(settings, workers):
     same(loop(setup=ENDLESS, change="data.x[::3, 7] = 0", loader=f"data, 40, True, num_workers={workers}"), settings)
+
+
+ALBUMENTATIONS = """
+import albumentations as A
+class Shift(A.ImageOnlyTransform):
+    def get_params(self): return {{"by": self.py_random.random() + self.random_generator.random()}}
+    def apply(self, image, by, **_): return image * 0 + by
+one, other = (A.Compose([A.OneOf([Shift(p=1)], p=1)], seed={seed}) for _ in range(2))
+def shift(transform): return float(transform(image=np.ones((1, 1)))["image"][0, 0])
+shift(one), shift(other)
+"""
+
+
+def augmented(settings, item="x = x * 0 + shift(one)", seed=None, more="", **parts):
+    ran = run(loop(item, ALBUMENTATIONS.format(seed=seed) + more, **parts), settings)
+    return ran, [each for sums, _ in ran.result[:-1] for each in sums]
+
+
+@each_lever
+def test_albumentations_gets_workers_that_repeat_no_draw_and_no_cache(settings):
+    ran, drawn = augmented(settings)
+    assert ran.share(next(iter(settings))) == ("workers" in settings), ran.why("workers")
+    assert len(set(drawn)) > 0.99 * len(drawn) == 0.99 * 1600 and sum(drawn) / 1600 == pytest.approx(40, abs=3)
+
+
+def test_its_transforms_that_were_put_in_step_stay_so():
+    more = "for each in one, other: each.set_random_state(np.random.default_rng(0), random.Random(0))"
+    ran, drawn = augmented({"workers": 2}, "x = x * 0 + shift(one) - shift(other) + 1", more=more)
+    assert ran.share("workers") == 1 and set(drawn) == {40}
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"seed": 1},
+        {"item": "one.set_random_seed(at)\nx = x * shift(one)"},
+        {"item": "(t := Shift(p=1)).set_random_state(np.random.default_rng(at), random.Random(at))\nx *= shift(t)"},
+        {
+            "more": "one.set_random_state(np.random.default_rng(0), random.Random(0))",
+            "loader": "data, 40, num_workers=1",
+        },
+    ],
+    ids=["a seed", "a seed for each sample", "generators for each sample", "workers of its own"],
+)
+def test_and_it_keeps_the_very_draws_that_the_script_has_fixed(parts):
+    assert augmented({"workers": 2}, **parts)[1] == augmented(None, **parts)[1]
+
+
+def test_a_change_to_its_transforms_is_seen_at_the_next_batch():
+    ran, drawn = augmented({"workers": 2}, change="one.transforms[0].p = 0")
+    assert ran.share("workers") == 1 and 40 not in drawn[: 13 * 40] and set(drawn[13 * 40 :]) == {40}

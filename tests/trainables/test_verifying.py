@@ -65,6 +65,28 @@ def test_workers_leave_shuffling_and_augmentation_alone_and_a_seed_does_not(veri
     assert drift(verify(code, seed=1).losses, own.losses) > 1
 
 
+UNSEEDED = """
+import random, numpy as np, albumentations as A
+ours = random.Random(), np.random.RandomState(), np.random.default_rng()
+noisy = A.Compose([A.OneOf([A.GaussNoise(p=1), A.HorizontalFlip(p=1)], p=0.8)])
+def noised(x, transform=noisy): return transform(image=np.eye(4, dtype="f") * x[0].numpy())["image"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("noise", "grid"),
+    [
+        ("sum(each.random() for each in ours)", {}),
+        ("torch.tensor(noised(self.x[at]) + noised(self.x[at], A.GaussNoise(p=1)))", {"workers": 2}),
+    ],
+    ids=["plain", "Albumentations"],
+)
+def test_generators_without_a_seed_get_the_trials(verify, noise, grid):
+    code = UNSEEDED + training(noise)
+    own, changed = verify(code), verify(code, **grid)
+    assert len(own.losses) == 20 and changed.losses == own.losses and objection(own, changed) is None
+
+
 @pytest.mark.parametrize(
     ("code", "reason"),
     [

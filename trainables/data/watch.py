@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from scalesweep.trainables.data import reading
-from scalesweep.trainables.hooks.patcher import Function, around
+from scalesweep.trainables.data import albumented, reading
+from scalesweep.trainables.hooks.patcher import Function, Patches, around
 from scalesweep.trainables.hooks.trail import Trail
 from scalesweep.trainables.timing import limits
 from scalesweep.trainables.training import chance
@@ -135,7 +135,8 @@ class Watch:
 
         def read() -> int:
             chance.seed(0)
-            return digest([fetcher.dataset[index] for index in indices])
+            with albumented.independent():
+                return digest([fetcher.dataset[index] for index in indices])
 
         try:
             read()
@@ -219,7 +220,9 @@ def note_files(hdf5: bool = False) -> Callable[[], Files]:
     sys.addaudithook(hear)
     # Python's hook does not hear of these. No `Watch` reaches them, or it would take the patch for a change.
     libraries = (sys.modules.get("cv2"), "imread"), (hdf5 and sys.modules.get("h5py.h5f"), "open")
-    for owner, name in ((os, "stat"), (torch.ops.image, "read_file"), (torch.UntypedStorage, "from_file"), *libraries):
+    for owner, name in ((os, "stat"), (torch.UntypedStorage, "from_file"), *libraries):
         if hasattr(owner, name):
             around(owner, name)(noting)
+    if operator := getattr(torch.ops.image, "read_file", None):
+        Patches().around_operator(operator, noting)
     return taken

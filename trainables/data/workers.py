@@ -21,7 +21,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from scalesweep.trainables.data import reading
+from scalesweep.trainables.data import albumented, reading
 from scalesweep.trainables.data.watch import Files, Watch, for_each_batch, have_not_changed, note_files
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.training import batches, chance
@@ -63,7 +63,8 @@ class _Fetch:
         is_first, watch = self._files is None, self._watch
         self._files = self._files or (dict if self._has_own else note_files(hdf5=True))
         rows = [] if self._has_own else watch.rows(indices)
-        parcel = _Parcel(original(fetcher, indices), rows, self._files())
+        with contextlib.nullcontext() if self._has_own else albumented.independent():
+            parcel = _Parcel(original(fetcher, indices), rows, self._files())
         if is_first:  # or the queue would drop it, and the training wait for ever
             pickle.dumps([leaf for leaf in batches.leaves(parcel.batch) if not isinstance(leaf, torch.Tensor)])
         if is_first and self._has_own:  # its own workers would open their files now too

@@ -8,7 +8,9 @@ import itertools
 import operator
 import random
 import statistics
+import sys
 import time
+import traceback
 import zlib
 from collections import defaultdict
 from collections.abc import Generator, Iterator
@@ -19,6 +21,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 
+from scalesweep.trainables.data import albumented
 from scalesweep.trainables.data.deferred import glimpse
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.live.iterations import Iteration
@@ -26,6 +29,7 @@ from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import Tap
 from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.loaders import Internal
+from scalesweep.trainables.training.origins import OURS, STANDARD, owner
 from scalesweep.trainables.vocabulary.job import ENOUGH, Report, enough_steps
 
 _SHARED = "workers_share_seed"
@@ -43,25 +47,29 @@ def verify(run: Run) -> Generator[None, None, Report]:
 
 
 def _shift_seeds(by: int, patches: Patches) -> None:
-    """A script that fixes its own seed must differ from seed to seed too."""
+    """A script that fixes its own seed must differ from seed to seed too, and one that gives none must not."""
 
     def shifted(original: Function, *args: Any, **kwargs: Any) -> Any:
         given = next(iter((*args, *kwargs.values())), None)
         return original((given + by) % 2**32 if isinstance(given, int) else zlib.crc32(repr((given, by)).encode()))
 
-    def generator(original: Function, seed: Any = None) -> Any:
-        return original(random.getrandbits(32) if seed is None else seed)
+    @patches.around(random.Random, "seed")
+    def own(original: Function, generator: Any, a: Any = None, version: int = 2) -> None:
+        makers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        maker = next(file for file in makers if owner(file) != OURS and file != random.__file__)
+        is_entropy = a is None and owner(maker) not in (STANDARD, "torch")  # as for a temporary file's name
+        original(generator, random.getrandbits(32) if is_entropy else a, version)
 
     @patches.after_import("numpy.random")
     def numpy(module: Any) -> None:
         module.seed(by)
         patches.around(module, "seed")(shifted)
-        patches.around(module, "default_rng")(generator)
+        patches.set(module.bit_generator, "randbits", random.getrandbits)  # the entropy of all its generators
 
     torch.manual_seed(by)
     random.seed(by)
-    for owner, name in ((torch, "manual_seed"), (torch.random, "manual_seed"), (random, "seed")):
-        patches.around(owner, name)(shifted)
+    for module, name in ((torch, "manual_seed"), (torch.random, "manual_seed"), (random, "seed")):
+        patches.around(module, name)(shifted)
 
 
 def _seed_batches(run: Run, patches: Patches) -> None:
@@ -94,7 +102,7 @@ def _seed_batches(run: Run, patches: Patches) -> None:
         fetcher.count = count + 1
         place = count * worker.num_workers + worker.id if worker else count
         own = chance.states() if worker and not count else {}
-        with chance.kept():
+        with chance.kept(), albumented.independent():
             chance.seed(seed, indices if isinstance(fetcher, _MapDatasetFetcher) else place)
             before = own and chance.states()
             batch = original(fetcher, indices)
