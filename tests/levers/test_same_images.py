@@ -173,6 +173,25 @@ def test_and_torchvision_given(monkeypatch, name):
     assert run(code, {"cache_images": True}).result == run(code).result and len(calls) == 96 + 1
 
 
+@pytest.mark.parametrize("other", [{"workers": 2}, {"cache": "host"}])
+@pytest.mark.parametrize(
+    "item",
+    [
+        OPEN,
+        *(f"image = Image.fromarray({each})" for each in READERS.values()),
+        f"image = T.ToPILImage()({TORCHVISION['a path']})",
+    ],
+    ids=["Pillow", *READERS, "torchvision"],
+)
+def test_it_acts_beside_another_lever_on_the_loader(item, other):
+    code = CODE.format(item=textwrap.indent(item, " " * 8), change="pass", workers=0).replace(
+        "RandomCrop", "CenterCrop"
+    )
+    code = "import cv2, torchvision.io as tv\n" + code.replace('(name != "raw" and decoded.append(name)) or ', "")
+    ran = run(code, other | {"cache_images": True})
+    assert ran.result == run(code).result and ran.share(*other) == 1, ran.why(*other)
+
+
 @pytest.mark.parametrize("settings", [{"cache_images": True}, {"workers": 2}])
 def test_the_compilers_still_know_its_operators(settings):
     code = reading_with_torchvision(next(iter(TORCHVISION))).replace("RandomCrop", "CenterCrop")

@@ -387,6 +387,10 @@ def _globals(values: dict[str, Any], names: Iterable[str], package: str | None) 
 
 
 def _is_code(value: Any) -> bool:
+    """A built-in function is none, under a patch of ours either."""
+    while isinstance(value, types.FunctionType) and owner(value.__code__.co_filename) == OURS:
+        if (value := vars(value).get("__wrapped__")) is None:
+            return True
     return isinstance(value, types.FunctionType | types.ModuleType | type)
 
 
