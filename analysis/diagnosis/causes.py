@@ -145,6 +145,10 @@ def _explained(pattern: Cause, causes: list[Cause]) -> list[Cause]:
 def _by_line(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, Any]) -> Iterator[Cause]:
     """A function whose lines are costly only together is blamed at the largest of them."""
     every = lines[~lines["part"].isin(EXPECTED)].dropna(subset="file")
+    for (file, line), own in lines.groupby(["file", "line"]):
+        if {Part.BACKWARD, Part.OPTIMIZER} <= set(own["part"]):
+            yield from _of_framework(rank, own, profile, trial)
+            every = every[(every["file"] != file) | (every["line"] != line)]
     rows = every.assign(share=every.groupby(["file", "line"])["share"].transform("sum"))
     rows = rows.drop_duplicates(["file", "line"])
 
@@ -161,6 +165,15 @@ def _by_line(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
             largest = next(small.nlargest(1, "share").itertuples())
             cause = _of_line(rank, largest, small["share"].sum(), most(file, small["line"]), profile)
             yield replace(cause, detail=f"With {len(small) - 1} smaller lines of {function or 'the same file'}.")
+
+
+def _of_framework(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, Any]) -> Iterator[Cause]:
+    """One line runs its whole training, so each part of that is a cause of its own."""
+    for _, rows in lines[~lines["part"].isin(EXPECTED)].groupby("part"):
+        most = most_ms(rows) / trial["step_ms"]
+        cause = _of_line(rank, next(rows.itertuples()), rows["share"].sum(), most, profile)
+        detail = "This is the framework's own work in each step, such as its hooks and its logging."
+        yield replace(cause, detail=detail) if cause.kind == "line" else cause
 
 
 def _of_line(rank: int, row: Any, share: float, most: float, profile: Any) -> Cause:

@@ -143,3 +143,12 @@ def test_no_more_workers_are_proposed_than_the_cores_can_run(load_cpu_ms, worker
     (row,) = trials([32 / 0.112], **fed, device="cpu", cores=2, wait_ms=100.0, load_ms=100.0, load_cpu_ms=load_cpu_ms)
     proposed = changes(Step.of(row, row, 300), "input")
     assert [each.settings["workers"] for each in proposed if "workers" in each.settings] == [workers]
+
+
+@pytest.mark.parametrize(("other", "loading", "found"), [(9, 9, {}), (20, 9, {"line": 0.2}), (9, 40, {"loading": 0.4})])
+def test_the_line_that_runs_a_framework_is_not_blamed_for_all_that_it_does(other, loading, found):
+    parts = {"other": other, "loading": loading, "optimizer": 5, "backward": 95 - other - loading}
+    rows = [{"file": "train.py", "line": 1, "place": "main", "part": part, "ms": ms} for part, ms in parts.items()]
+    findings = examined(rows, code="runner.train()")["findings"]
+    assert {each["kind"]: each["share"] for each in findings} == pytest.approx(found)
+    assert all(("framework" in (each["detail"] or "")) == (each["kind"] == "line") for each in findings)

@@ -19,6 +19,11 @@ LOOPS = {
         "from tqdm import tqdm, trange\nfor e in trange(2, epochs):\n bar = tqdm(batches)\n for x in bar: step(x)",
         5000,
     ),
+    "a logger around the loader": (
+        "class Log:\n def log_every(items, often): yield from items\n"
+        "for e in range(epochs):\n for at, x in enumerate(Log.log_every(batches, 10)): step(x)",
+        7000,
+    ),
     "offsets": (
         "x = torch.rand(4000, 4)\nfor e in range(epochs):\n for at in range(0, x.size(0), 8): step(x[at : at + 8])",
         3500,

@@ -11,7 +11,7 @@ from typing import Any
 
 from scalesweep.trainables.training import origins
 
-_PASSING = ("enumerate", "tqdm", "track", "progress_bar")  # they hand on the items of their first argument
+_PASSING = ("enumerate", "tqdm", "track", "progress_bar", "log_every")  # they hand on their first argument's items
 _PURE = ("range", "trange", "len", "int", "min", "max", "size", "ceil")
 LIGHTNING = ("lightning", "pytorch_lightning")
 
