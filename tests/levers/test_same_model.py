@@ -823,3 +823,28 @@ def test_a_model_with_hydras_settings_and_loguru_is_replayed_unless_it_logs(logs
         result.append(min(20, Path("log").read_text().count("called")))
         """
     assert (same(code, {"cuda_graphs": True}, "cpu").share("cuda_graphs") > 0.5) != logs
+
+
+UNREADABLE = {
+    "a dead proxy": "import weakref\nspare = weakref.proxy(nn.ReLU())",
+    "a strict lookup": "class Strict:\n __slots__ = ()\n def __getattr__(self, name): return {}[name]\nspare = Strict()",
+}
+
+
+@pytest.mark.parametrize("settings", [{"cuda_graphs": True}, {"precision": "bf16"}])
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_an_object_that_fails_when_it_is_looked_at_does_not_end_the_training(name, settings):
+    code = """
+class Net(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if len(x) else spare
+model, result = Net(4, 1), []
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for x in torch.rand(20, 8, 4):
+    optimizer.zero_grad()
+    (loss := (model(x) - 1).square().mean()).backward()
+    optimizer.step()
+    result.append(loss.item())
+"""
+    ran = same(UNREADABLE[name] + code, settings, "cpu")
+    assert "cannot be seen" in ran.why("cuda_graphs") if "cuda_graphs" in settings else ran.share("precision") > 0.8

@@ -151,7 +151,10 @@ class Reach:
             while self._queue and len(self._seen) < _MOST_OBJECTS:
                 if not is_scalar(thing := self._queue.pop()) and id(thing) not in self._seen:
                     self._seen[id(thing)] = thing
-                    self._enter(thing)
+                    try:
+                        self._enter(thing)
+                    except Exception:  # a proxy may raise anything when it is looked at
+                        self.opaque.append(thing)
             if self._queue:
                 self.opaque.append(self._queue[-1])
                 break
