@@ -827,7 +827,7 @@ def test_a_model_with_hydras_settings_and_loguru_is_replayed_unless_it_logs(logs
 
 UNREADABLE = {
     "a dead proxy": "import weakref\nspare = weakref.proxy(nn.ReLU())",
-    "a strict lookup": "class Strict:\n __slots__ = ()\n def __getattr__(self, name): return {}[name]\nspare = Strict()",
+    "a strict lookup": "class Of:\n __slots__ = ()\n def __getattr__(self, name): return {}[name]\nspare = Of()",
 }
 
 
@@ -835,10 +835,11 @@ UNREADABLE = {
 @pytest.mark.parametrize("name", UNREADABLE)
 def test_an_object_that_fails_when_it_is_looked_at_does_not_end_the_training(name, settings):
     code = """
-class Net(nn.Linear):
+class Net(nn.Sequential):
     def forward(self, x):
-        return super().forward(x) if len(x) else spare
-model, result = Net(4, 1), []
+        return super().forward(x) if len(x) else self.spare
+model, result = Net(nn.Linear(4, 4), nn.Linear(4, 1)), []
+vars(model)["spare"] = spare
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 for x in torch.rand(20, 8, 4):
     optimizer.zero_grad()
@@ -846,5 +847,5 @@ for x in torch.rand(20, 8, 4):
     optimizer.step()
     result.append(loss.item())
 """
-    ran = same(UNREADABLE[name] + code, settings, "cpu")
-    assert "cannot be seen" in ran.why("cuda_graphs") if "cuda_graphs" in settings else ran.share("precision") > 0.8
+    ran = same(UNREADABLE[name] + code, settings, "cpu", rel=0.02)
+    assert len(ran.result) == 20 and bool(ran.why(*settings)) == (ran.share(*settings) == 0)

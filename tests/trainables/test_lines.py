@@ -161,6 +161,20 @@ def test_loading_in_a_librarys_dataset_counts_in_the_validations_shares(profiled
     assert "Give its loader workers" in found["detail"] and "Rows()" in found["code"]
 
 
+def test_loading_by_a_loader_that_is_not_watched_goes_to_the_line_that_fetches(profiled):
+    code = """
+    import torchvision
+    class Own(torch.utils.data.DataLoader):
+        def __iter__(self): return self._get_iterator()
+    optimizer = sgd(model := nn.Linear(4, 1))
+    for x, _ in Own(torchvision.datasets.FakeData(9999, (3, 600, 600), transform=torchvision.transforms.ToTensor()), 2):
+        model(x[:, 0, 0, :4]).sum().backward()
+        optimizer.step()
+    """
+    first = profiled(code, real=True)["findings"][0]
+    assert first["kind"] == "loading" and "in Own(" in first["code"] and first["share"] > 0.5
+
+
 def test_a_line_beside_the_validation_is_still_part_of_the_step(profiled):
     figures = profiled(SLOW + VALIDATED + LAYOUTS["in the loop"] + "    time.sleep(0.021)")
     assert {each["kind"] for each in figures["findings"]} == {"validation", "line"}

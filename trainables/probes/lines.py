@@ -275,7 +275,8 @@ class _Sample:
             for stack, count in counts.items():
                 if found := stacks.place(stack):
                     validates = process == "main" and found.part != Part.CHECKPOINT and self._validating.holds(stack)
-                    places[stacks.validating(found, stack) if validates else found, _work(found)] += count
+                    placed = stacks.fetching(found, stack) if validates or (process == "main" and not loader) else found
+                    places[placed._replace(part=Part.VALIDATION) if validates else placed, _work(found)] += count
             total = sum(counts.values())
             for (found, work), count in places.items():
                 site = found.frame or (loader if found.part in (Part.LOADING, Part.BATCHING) else None)

@@ -64,9 +64,9 @@ def place(stack: Stack) -> Place | None:
     return Place(frame, _call(frame, inner), _work(frame, inner, parts), Part.FORWARD in parts)
 
 
-def validating(found: Place, stack: Stack) -> Place:
-    """Loading in a library's dataset has no frame of its own, and goes to the line that fetches."""
-    return found._replace(part=Part.VALIDATION, frame=found.frame or _split(stack)[0])
+def fetching(found: Place, stack: Stack) -> Place:
+    """Loading in a library's dataset has no frame of its own. This gives it the line that fetches."""
+    return found._replace(frame=found.frame or _split(stack)[0])
 
 
 def _work(frame: Frame | None, inner: list[Frame], parts: list[Part | None]) -> Part:

@@ -65,7 +65,7 @@ def value_at(holder: Any, key: Any) -> Any:
 
 
 def _is_unhooked(key: Any, value: Any) -> bool:
-    return isinstance(value, dict) and not value and isinstance(key, str) and key.startswith(_HOOKS) and "_hooks" in key
+    return isinstance(key, str) and key.startswith(_HOOKS) and "_hooks" in key and isinstance(value, dict) and not value
 
 
 def _is_same(now: Any, before: Any) -> bool:
