@@ -849,3 +849,19 @@ for x in torch.rand(20, 8, 4):
 """
     ran = same(UNREADABLE[name] + code, settings, "cpu", rel=0.02)
     assert len(ran.result) == 20 and bool(ran.why(*settings)) == (ran.share(*settings) == 0)
+
+
+@pytest.mark.parametrize("settings", [{"cuda_graphs": True}, {"pad_lengths": True}, {"channels_last": True}])
+@pytest.mark.parametrize("made", ["torch.jit.script(body)", "torch.jit.trace(body, torch.rand(8, 4))"])
+def test_a_part_in_torchscript_trains_the_same(made, settings):
+    code = f"""
+        body = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
+        model, result = nn.Sequential({made}, nn.Linear(4, 1)), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for x in torch.rand(12, 8, 4):
+            optimizer.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            optimizer.step()
+            result.append(loss.item())
+        """
+    assert len(same(code, settings, "cpu").result) == 12

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.jit import ScriptModule
 
 from scalesweep.trainables.hooks.patcher import Function
 
@@ -52,7 +53,7 @@ class Parts:
     def find(self, model: nn.Module) -> None:
         self._has.clear()
         for module in model.modules() if _saving_hooks else ():
-            is_free = module is not model and vars(module).get(ENTRY) is None
+            is_free = vars(module).get(ENTRY) is None and not (module is model or isinstance(module, ScriptModule))
             if is_free and type(module).forward is not nn.Module.forward and len(list(module.modules())) > _LEAST:
                 self.all[module] = part = self._make(module)
                 vars(module)[ENTRY] = entry = Entry(self._entry(part))
