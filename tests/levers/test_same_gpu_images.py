@@ -140,6 +140,16 @@ def test_beside_other_levers_and_with_the_batch_read_on_the_host(device):
     assert ran.share("gpu_images") == 1 and ran.share("cuda_graphs") > 0 and errors.mean() < 1 / 255
 
 
+@pytest.mark.parametrize("keeps", ["", "\nseen.append(at)"])
+@pytest.mark.parametrize("last", ["T.ToTensor()", "v2.ToImage()"])
+def test_workers_that_a_lever_has_added_serve_it_too_unless_the_dataset_keeps_records(last, keeps):
+    item = textwrap.indent(f"x = {last}(image.resize((40, 30))){keeps}", " " * 8)
+    code = FILES + CODE.format(before="seen = []", item=item, options="", moved="x").replace("workers=2", "workers=0")
+    ran = run(code, {"gpu_images": True, "workers": 2})
+    assert ran.share("gpu_images") == ran.share("workers") == (not keeps), ran.why("workers")
+    assert len(ran.variables["seen"]) == 48 * bool(keeps)
+
+
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_all_else_runs_as_it_is(name):
     ran, errors = both(UNKNOWN[name])

@@ -23,8 +23,9 @@ from scalesweep.trainables.hooks.patcher import Function, Patches, around
 from scalesweep.trainables.hooks.trail import Trail
 from scalesweep.trainables.timing import limits
 from scalesweep.trainables.training import chance
+from scalesweep.trainables.training.origins import OURS, owner
 from scalesweep.trainables.training.reach import Reach
-from scalesweep.trainables.training.snapshot import Snapshot, checksum, stamp
+from scalesweep.trainables.training.snapshot import WHOLE, Snapshot, checksum, stamp, value_at
 from scalesweep.trainables.training.tally import StepAside
 
 _MOST_BYTES = 2**23  # that are read again for each batch
@@ -81,12 +82,16 @@ class Watch:
             self._subsets.append(dataset)
             dataset = dataset.dataset
         self.lengths = [len(each) for each in (*self._subsets, dataset)]  # type: ignore[arg-type]
-        self.snapshot = Snapshot([loader.dataset, *roots], lengths=self.lengths if by_rows else ())
+        self._by_rows = by_rows
+        self.renew([loader.dataset, *roots])
         self.reach = self.snapshot.reach
         self._tables: list[Any] = [
             each if type(each) is list else _as_array(each, self.lengths) for each in self.reach.tables
         ]
         self._outlines = self._outline()
+
+    def renew(self, roots: Sequence[Any]) -> None:
+        self.snapshot = Snapshot(roots, lengths=self.lengths if self._by_rows else ())
 
     def _outline(self) -> list[int]:
         return [each.data_ptr() if isinstance(each, torch.Tensor) else len(each) for each in self.reach.tables]
@@ -94,6 +99,12 @@ class Watch:
     def holds(self, contents: bool = True) -> bool:
         """Apart from what is in its tables."""
         return self.snapshot.holds(contents) and self._outline() == self._outlines
+
+    def is_only_patched(self) -> bool:
+        """Whether a lever has put its functions in, as `gpu_images` does in each worker, and all else is as it was."""
+        changed = [] if self.holds() else self.snapshot.changes()
+        codes = [key is not WHOLE and getattr(value_at(holder, key), "__code__", None) for holder, key in changed]
+        return bool(codes) and all(each and owner(each.co_filename) == OURS for each in codes)
 
     def _picks(self, indices: Any) -> list[list[Any]]:
         """In the dataset, and in each that it is a subset of."""
@@ -220,9 +231,9 @@ def note_files(hdf5: bool = False) -> Callable[[], Files]:
     sys.addaudithook(hear)
     # Python's hook does not hear of these. No `Watch` reaches them, or it would take the patch for a change.
     libraries = (sys.modules.get("cv2"), "imread"), (hdf5 and sys.modules.get("h5py.h5f"), "open")
-    for owner, name in ((os, "stat"), (torch.UntypedStorage, "from_file"), *libraries):
-        if hasattr(owner, name):
-            around(owner, name)(noting)
+    for holder, name in ((os, "stat"), (torch.UntypedStorage, "from_file"), *libraries):
+        if hasattr(holder, name):
+            around(holder, name)(noting)
     if operator := getattr(torch.ops.image, "read_file", None):
         Patches().around_operator(operator, noting)
     return taken

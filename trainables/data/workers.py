@@ -67,9 +67,9 @@ class _Fetch:
             parcel = _Parcel(original(fetcher, indices), rows, self._files())
         if is_first:  # or the queue would drop it, and the training wait for ever
             pickle.dumps([leaf for leaf in batches.leaves(parcel.batch) if not isinstance(leaf, torch.Tensor)])
-        if is_first and self._has_own:  # its own workers would open their files now too
-            watch.snapshot = Snapshot([fetcher.dataset, fetcher.collate_fn], lengths=watch.lengths)
-        elif not watch.holds(not self._has_own) or (not self._has_own and watch.rows(indices) != rows):
+        if is_first and (self._has_own or watch.is_only_patched()):  # its own workers would open their files now too
+            watch.renew([fetcher.dataset, fetcher.collate_fn])
+        if not watch.holds(not self._has_own) or (not self._has_own and watch.rows(indices) != rows):
             return _Parcel(objection="reading the dataset changes it, as a generator or a record of its own does")
         return parcel
 
