@@ -389,8 +389,9 @@ def augmented(settings, item="x = x * 0 + shift(one)", seed=None, more="", **par
 
 
 @each_lever
-def test_albumentations_gets_workers_that_repeat_no_draw_and_no_cache(settings):
-    ran, drawn = augmented(settings)
+@pytest.mark.parametrize("before", ["", "random.seed(0), np.random.seed(0)\n"], ids=["alone", "after a global seed"])
+def test_albumentations_gets_workers_that_repeat_no_draw_and_no_cache(before, settings):
+    ran, drawn = augmented(settings, before + "x = x * 0 + shift(one)")
     assert ran.share(next(iter(settings))) == ("workers" in settings), ran.why("workers")
     assert len(set(drawn)) > 0.99 * len(drawn) == 0.99 * 1600 and sum(drawn) / 1600 == pytest.approx(40, abs=3)
 

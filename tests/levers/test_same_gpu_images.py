@@ -111,6 +111,7 @@ class Own(v2.Transform):
 like = v2.ToImage()(image)
 x = v2.RandomHorizontalFlip(1)(tv_tensors.wrap(torch.rand(3, 9, 9), like=like))
 assert isinstance(x, tv_tensors.Image) and like.unsqueeze_(0).ndim == like.ndim == 4""",
+    "v2 on some that are decoded": "at % 2 and image.load()\n" + composed(f"v2.ToImage(), {V2_CROP}, {V2_FLOAT}"),
     "a subclass": "x = T.ToTensor()(image.resize((40, 30))).as_subclass(tv_tensors.Mask) + 1",
 }
 

@@ -14,7 +14,8 @@ from scalesweep.trainables.training import chance
 
 
 class _Loans:
-    def __init__(self) -> None:
+    def __init__(self, seed: int | None) -> None:
+        self._chance = random.Random(seed)  # not the global one, which a dataset may seed for each sample
         self._lent: dict[int, tuple[Any, Any]] = {}  # each generator, and what stands in for it
         self._seeds: dict[Any, int] = {}  # by state: an image's and a mask's may have been put in step
         self._notes: dict[int, Any] = {}  # of each transform's last draws
@@ -23,10 +24,8 @@ class _Loans:
         def read(transform: Any) -> Any:
             own = vars(transform)[name]
             if id(own) not in self._lent and vars(transform).get("seed") is None and (ways := chance.ways(own)):
-                self._lent[id(own)] = (
-                    own,
-                    make(self._seeds.setdefault(chance.frozen(ways[0]()), random.getrandbits(64))),
-                )
+                seed = self._seeds.setdefault(chance.frozen(ways[0]()), self._chance.getrandbits(64))
+                self._lent[id(own)] = own, make(seed)
             return self._lent.get(id(own), (own, own))[1]
 
         return property(read, lambda transform, value: vars(transform).update({name: value}))
@@ -45,11 +44,11 @@ class _Loans:
 
 
 @contextlib.contextmanager
-def independent() -> Iterator[None]:
-    """Inside, unseeded transforms follow Python's global generator, and using them leaves them as they were."""
+def independent(seed: int | None = None) -> Iterator[None]:
+    """Inside, unseeded transforms draw new numbers, and using them leaves them as they were."""
     with Patches() as patches:
         if hasattr(transform := getattr(sys.modules.get("albumentations"), "BasicTransform", None), "set_random_state"):
-            loans, numpy = _Loans(), sys.modules["numpy.random"]
+            loans, numpy = _Loans(seed), sys.modules["numpy.random"]
             patches.set(transform, "params", loans.notes())
             for kind in (transform, sys.modules["albumentations"].BaseCompose):
                 patches.set(kind, "py_random", loans.generator("py_random", random.Random))

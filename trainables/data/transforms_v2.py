@@ -92,10 +92,9 @@ def _may_ask_the_type(transform: Any) -> bool:
 
 
 def _call(original: Function, transform: Any, *inputs: Any, **more: Any) -> Any:
-    if _may_ask_the_type(transform):
-        inputs = batches.map_leaves(deferred.real, inputs)
-    elif type(transform) is v2.ToPureTensor:
-        inputs = batches.map_leaves(_pure, inputs)
+    change = _pure if type(transform) is v2.ToPureTensor else _may_ask_the_type(transform) and deferred.real
+    if change and any(isinstance(leaf, Deferred) for leaf in batches.leaves(inputs)):
+        inputs = batches.map_leaves(change, inputs)
     return original(transform, *inputs, **more)
 
 

@@ -145,8 +145,7 @@ class Watch:
         """In a worker, whose memory is its own: the samples must stay the same when all other rows are spoilt."""
 
         def read() -> int:
-            chance.seed(0)
-            with albumented.independent():
+            with albumented.independent(chance.seed(0)):
                 return digest([fetcher.dataset[index] for index in indices])
 
         try:

@@ -102,8 +102,8 @@ def _seed_batches(run: Run, patches: Patches) -> None:
         fetcher.count = count + 1
         place = count * worker.num_workers + worker.id if worker else count
         own = chance.states() if worker and not count else {}
-        with chance.kept(), albumented.independent():
-            chance.seed(seed, indices if isinstance(fetcher, _MapDatasetFetcher) else place)
+        key = indices if isinstance(fetcher, _MapDatasetFetcher) else place
+        with chance.kept(), albumented.independent(chance.seed(seed, key)):
             before = own and chance.states()
             batch = original(fetcher, indices)
             for name, state in own.items():
