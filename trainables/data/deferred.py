@@ -82,6 +82,12 @@ def real(leaf: Any) -> Any:
     return leaf.on_host
 
 
+def mapped(change: Function, batch: Any) -> Any:
+    """Its containers are made anew only if it holds one of these."""
+    is_deferred = any(isinstance(leaf, Deferred) for leaf in batches.leaves(batch))
+    return batches.map_leaves(change, batch) if is_deferred else batch
+
+
 def glimpse(leaf: Any) -> Any:
     """The values that the script's own loader would give. It is no use by the script, which would move a cache."""
     if type(leaf) is not Deferred:

@@ -23,7 +23,6 @@ from scalesweep.trainables.data.drawing import Plan, Plans
 from scalesweep.trainables.data.stacks import Form, Way
 from scalesweep.trainables.data.undecoded import Pending
 from scalesweep.trainables.hooks.patcher import Function, Patches
-from scalesweep.trainables.training import batches
 
 _FLIPS = {Image.Transpose.FLIP_LEFT_RIGHT: "across", Image.Transpose.FLIP_TOP_BOTTOM: "down"}
 _AT_FIRST = 8  # files of each kind, that each worker has checked
@@ -210,8 +209,7 @@ class Taker:
 
     def posted(self, batch: Any) -> Any:
         """What the worker sends in place of it."""
-        is_deferred = any(isinstance(leaf, Deferred) for leaf in batches.leaves(batch))
-        return batches.map_leaves(self._post, batch) if is_deferred else batch
+        return deferred.mapped(self._post, batch)
 
     def _post(self, leaf: Any) -> Any:
         ways = stacks.rows_of(leaf) or []

@@ -16,7 +16,6 @@ from scalesweep.trainables.data.deferred import Deferred
 from scalesweep.trainables.data.stacks import Way
 from scalesweep.trainables.data.undecoded import Pending
 from scalesweep.trainables.hooks.patcher import Function, Patches
-from scalesweep.trainables.training import batches
 
 _LIKE_PILLOW = (
     *("crop", "center_crop", "resize", "resized_crop", "horizontal_flip", "vertical_flip"),
@@ -92,9 +91,10 @@ def _may_ask_the_type(transform: Any) -> bool:
 
 
 def _call(original: Function, transform: Any, *inputs: Any, **more: Any) -> Any:
-    change = _pure if type(transform) is v2.ToPureTensor else _may_ask_the_type(transform) and deferred.real
-    if change and any(isinstance(leaf, Deferred) for leaf in batches.leaves(inputs)):
-        inputs = batches.map_leaves(change, inputs)
+    if type(transform) is v2.ToPureTensor:
+        inputs = deferred.mapped(_pure, inputs)
+    elif _may_ask_the_type(transform):
+        inputs = deferred.mapped(deferred.real, inputs)
     return original(transform, *inputs, **more)
 
 

@@ -1,15 +1,13 @@
 """Pillow images that are decoded only if the script does something with them that was not foreseen."""
 
 import io
-import sys
-import traceback
 from typing import Any, cast
 
 from PIL import Image, ImageEnhance, ImageFile
 
 from scalesweep.trainables.data.images import Step
 from scalesweep.trainables.hooks.patcher import Function, Patches
-from scalesweep.trainables.training.origins import OURS, owner
+from scalesweep.trainables.training import origins
 
 MODES = ("RGB", "RGBA", "L")
 _SOURCE = "_scalesweep_source"  # on an image that was left undecoded
@@ -91,8 +89,7 @@ def leave(image: Any, content: bytes) -> None:
 
 def _needs_no_pixels() -> bool:
     """Whether the caller of `load` is known not to."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    caller = next(frame for frame in frames if owner(frame.f_code.co_filename) != OURS)
+    caller = origins.caller()
     return (caller.f_globals.get("__name__"), caller.f_code.co_name) in _NEED_NO_PIXELS
 
 

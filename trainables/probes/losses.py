@@ -8,9 +8,7 @@ import itertools
 import operator
 import random
 import statistics
-import sys
 import time
-import traceback
 import zlib
 from collections import defaultdict
 from collections.abc import Generator, Iterator
@@ -29,11 +27,12 @@ from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.live.taps import Tap
 from scalesweep.trainables.training import batches, chance
 from scalesweep.trainables.training.loaders import Internal
-from scalesweep.trainables.training.origins import OURS, STANDARD, owner
+from scalesweep.trainables.training.origins import STANDARD, caller, owner
 from scalesweep.trainables.vocabulary.job import ENOUGH, Report, enough_steps
 
 _SHARED = "workers_share_seed"
 _AUDIT_EVERY = 16  # steps
+_KEEP_ENTROPY = (STANDARD, "torch")  # as for a temporary file's name
 
 
 def verify(run: Run) -> Generator[None, None, Report]:
@@ -55,10 +54,9 @@ def _shift_seeds(by: int, patches: Patches) -> None:
 
     @patches.around(random.Random, "seed")
     def own(original: Function, generator: Any, a: Any = None, version: int = 2) -> None:
-        makers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-        maker = next(file for file in makers if owner(file) != OURS and file != random.__file__)
-        is_entropy = a is None and owner(maker) not in (STANDARD, "torch")  # as for a temporary file's name
-        original(generator, random.getrandbits(32) if is_entropy else a, version)
+        if a is None and owner(caller(random.__file__).f_code.co_filename) not in _KEEP_ENTROPY:
+            a = random.getrandbits(32)
+        original(generator, a, version)
 
     @patches.after_import("numpy.random")
     def numpy(module: Any) -> None:

@@ -55,3 +55,9 @@ def here() -> Site | None:
 def shown(file: str, folder: str) -> str:
     """A file as the results name it."""
     return str(Path(file).relative_to(folder)) if Path(file).is_relative_to(folder) else file
+
+
+def caller(passing: str | None = None) -> FrameType:
+    """The innermost frame that is neither ours nor of that file."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(each for each in frames if owner(file := each.f_code.co_filename) != OURS and file != passing)
