@@ -21,8 +21,8 @@ def narrow_resnet(device):
     return resnet(device, 8 if device == "cpu" else 64)
 
 
-def transformer(device):
-    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+def transformer(device, dropout=0.1):
+    layer = nn.TransformerEncoderLayer(32, 4, 64, dropout, batch_first=True)
     model = nn.Sequential(nn.Embedding(50, 32), nn.TransformerEncoder(layer, 2), nn.Flatten(), nn.Linear(256, 10))
     return model, model[1].layers[0].linear1, lambda: torch.randint(50, (16, 8))
 
@@ -104,6 +104,33 @@ def test_a_fault_in_a_recording_is_refused(fault, order, device):
     settings = {"precision": "bf16" if device == "cuda" else "tf32"}
     training, _ = train(narrow_resnet, device, settings, fault, order, steps=2)
     assert list(training.objections) == ["planted"]
+
+
+@pytest.mark.parametrize("fault", [halved, one_halved, one_missing, stale])
+def test_so_is_one_in_compiled_code_whose_yardstick_is_full_precision(fault):
+    training, _ = train(lambda on: transformer(on, 0), "cpu", {"precision": "bf16"}, fault, Order.COMPILE, steps=2)
+    assert list(training.objections) == ["planted"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_own", [False, True], ids=["the lever's bf16", "the script's"])
+def test_compiled_code_may_round_less_than_the_call_that_it_stands_for(is_own, device):
+    """cuDNN adds a bias to results that are already rounded. That shifts their mean, of which VGG keeps an average."""
+    code = f"""
+        class Biased(nn.Linear):
+            def forward(self, x):
+                h = F.linear(x, self.weight)
+                return h + self.bias.to(h.dtype)
+        model = nn.Sequential(Biased(8, 64), nn.BatchNorm1d(64, momentum=0.9), nn.Linear(64, 4)).to(device)
+        optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(4096, 8, device=device)
+        for step in range(4):
+            with torch.autocast(device, torch.bfloat16, enabled={is_own}):
+                loss = F.cross_entropy(model(x + 0.002 * step), x[:, :4].argmax(1))
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+            model[1].running_mean.copy_(F.linear(x.mean(0), model[0].weight, model[0].bias).detach())
+    """
+    levered = run(code, {"compile": True} | ({} if is_own else {"precision": "bf16"}), device)
+    assert not levered.why("compile") and levered.share("compile") >= 0.5
 
 
 @pytest.mark.parametrize("device", DEVICES)

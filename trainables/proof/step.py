@@ -140,7 +140,15 @@ class Step:
         with contextlib.suppress(StepAside):
             return self._require_all_alike(own, found, usual)
         # The compiler may lay a tensor out anew, and so give it other dropout masks, as another seed would.
-        return self._require_all_alike(own, found, self._run(drawing, rounding(), reseed=True))
+        # It also rounds less often than a pass in half precision, which the yardstick's rounding leaves as it is.
+        full = copy.copy(self)
+        full._moment = copy.copy(self._moment)
+        full._moment.autocast = None
+        try:
+            usual = full._run([layer for layer in drawing if not layer.bits], rounding(), reseed=True)
+        except RuntimeError:  # the inputs are in half precision, or the card is too full
+            usual = self._run(drawing, rounding(), reseed=True)
+        return self._require_all_alike(own, found, usual)
 
     def _require_all_alike(self, own: _Iteration, found: _Iteration, usual: _Iteration) -> float:
         require_alike(own.outputs, found.outputs, usual.outputs)
