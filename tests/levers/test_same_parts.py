@@ -114,6 +114,19 @@ def test_a_repeated_block_is_compiled_once(settings, device):
     assert all(levered.share(axis) > 0.8 for axis in ("compile", *settings))
 
 
+@pytest.mark.parametrize(("sizes", "graphs"), [([8] * 19 + [5], 1), ([8] * 20 + [5] * 20, 2), ([8, 8, 5], 2)])
+def test_an_epochs_short_last_batch_is_not_worth_a_compilation_but_a_lasting_shape_is(sizes, graphs):
+    code = f"""
+        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        optimizer, result = torch.optim.SGD(model.parameters(), 0.1), []
+        for size in 2 * {sizes}:
+            loss = model(torch.randn(size, 4)).square().mean()
+            optimizer.zero_grad(), loss.backward(), optimizer.step(), result.append(loss.item())
+    """
+    before, levered = graphs_compiled(), same(code, {"compile": True}, "cpu")
+    assert graphs_compiled() - before == graphs and levered.share("compile") > 0.6
+
+
 def test_a_part_inside_a_compiled_block_is_traced_through():
     code = blocks(dropout=0).replace("nn.Tanh()", "nn.Sequential(nn.Tanh(), *[nn.Identity() for _ in range(5)])")
     assert same(code, {"compile": True}, "cpu", 5e-3).share("compile") > 0.8

@@ -3,6 +3,7 @@
 A model that is mostly one block, repeated, has that compiled once in place of the whole.
 """
 
+import functools
 import operator
 import os
 import sys
@@ -18,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from scalesweep.trainables.hooks.patcher import Function, Patches
 from scalesweep.trainables.levers.lever import Lever, Promise, Stage, standing
-from scalesweep.trainables.training import graph, key_values, rerun
+from scalesweep.trainables.training import batches, graph, key_values, rerun
 from scalesweep.trainables.training.intermediates import Recording, are_batched
 from scalesweep.trainables.training.model import Call, Layer, Model, Order
 from scalesweep.trainables.training.tally import StepAside, reason
@@ -26,6 +27,7 @@ from scalesweep.trainables.training.training import Training
 
 _AXIS = "compile"
 _REPEATED = 4
+_RARE, _MOST_SHAPES = 12, 8  # steps without a new shape; with so many shapes, Dynamo has made the sizes variables
 _KEPT: weakref.WeakKeyDictionary[Model, "_Compiled"] = weakref.WeakKeyDictionary()
 
 
@@ -59,6 +61,8 @@ class _Compiled:
         self.blocks = weakref.WeakSet(blocks)
         self.has_entered = False  # one of them
         self.has_traced = False
+        self._shapes: set[Any] = set()  # of the inputs that Dynamo has had
+        self._last_new, self._was_rare = -1, False  # the step that last brought others
         # A block that reads its own number is traced for each. Dynamo would stop at the eighth.
         self.limit = torch._dynamo.config.patch(cache_size_limit=8 + 2 * len(blocks))
         # Dynamo counts recompilations by code object, so each model gets its own.
@@ -72,6 +76,18 @@ class _Compiled:
         if model not in _KEPT or set(_KEPT[model].blocks) != blocks:
             _KEPT[model] = _Compiled(model, blocks)
         return _KEPT[model]
+
+    def is_rare(self, step: int, arguments: Any, is_real: bool) -> bool:
+        """A shape that comes once in a while, as an epoch's short last batch does, never repays a compilation."""
+        shapes = tuple(each.shape for each in batches.tensors(arguments) if not each.is_nested)
+        if shapes in self._shapes or len(self._shapes) >= _MOST_SHAPES:
+            return False
+        if step != self._last_new:
+            self._last_new, self._was_rare = step, bool(self._shapes) and step - self._last_new >= _RARE
+        if self._was_rare and is_real:  # an audit is to see the compiled code
+            return True
+        self._shapes.add(shapes)
+        return False
 
     def _backend(self, piece: Any, examples: Sequence[Any]) -> Function:
         from torch._inductor.compile_fx import compile_fx
@@ -140,13 +156,15 @@ def _keep_a_plain_way(piece: Any, intermediate: set[int], inputs: Any, outputs: 
     node.register_hook(replace)
 
 
-def _call(model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
+def _call(training: Training, model: Model, inner: Call, module: Any, args: Any, kwargs: Any) -> Any:
     if is_scripts_own(model):
         return inner(module, args, kwargs)
     try:
         if module is not model.inner:
             raise StepAside("DataParallel makes new replicas at each step")
         compiled = model.notes.get(_AXIS) or model.notes.setdefault(_AXIS, _Compiled.of(model))
+        if compiled.is_rare(training.steps.count, (args, kwargs), model.trains):
+            return inner(module, args, kwargs)
         if compiled.blocks:
             with compiled.limit, model.parts.wrapped(compiled.of_part):
                 output = inner(module, args, kwargs)
@@ -180,7 +198,8 @@ def install(training: Training, on: bool, patches: Patches) -> None:
         patches.enter_context(dynamo.config.patch(skip_nnmodule_hook_guards=False))
 
     patches.after_import("torch._functorch.config")(lambda config: rerun.keep_saved_tensors(config, patches))
-    patches.enter_context(training.models.layered(Layer(_AXIS, Order.COMPILE, _call, wraps_parts=True)))
+    layer = Layer(_AXIS, Order.COMPILE, functools.partial(_call, training), wraps_parts=True)
+    patches.enter_context(training.models.layered(layer))
 
 
 LEVER = Lever(Stage.MODEL, Promise.ROUNDING, install)
