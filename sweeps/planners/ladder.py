@@ -25,6 +25,7 @@ _PAUSES_DIFFER = 1.3
 _AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has become this much faster
 # A lever that cuts one of these so far, and gains nothing, is hidden by another limit. The replay is the noisier.
 _HIDDEN = {"kernel_ms": 0.9, "replay_device_ms": 0.75, "busy_cores": 0.5}
+_OF_KERNELS = {"precision", "channels_last", "cudnn_benchmark"}  # if these lengthen them, no other limit is the cause
 _DISQUALIFYING = {
     "nonfinite_loss": "The loss overflowed, or became NaN.",
     "skipped_steps": "The gradients overflowed, so the scaler skipped over a tenth of the steps.",
@@ -170,10 +171,11 @@ class Ladder:
         if gain >= WORTH:
             return stage
         cuts = [(row.get(name) or math.inf) < most * (before.get(name) or 0) for name, most in _HIDDEN.items()]
+        is_longer = (row.get("kernel_ms") or 0) > WORTH * (before.get("kernel_ms") or math.inf)
         if self._device == "cuda" and any(cuts):
             self._hidden = stage
             until = rate
-        elif self._device == "cpu" and gain < _HARMS:
+        elif gain < _HARMS if self._device == "cpu" else is_longer and settings.keys() <= _OF_KERNELS:
             until = math.inf
         else:
             until = _AGAIN * rate
@@ -185,7 +187,10 @@ class Ladder:
 
     def stepped_aside(self, row: Row) -> int | None:
         """The last stage to set the lever that did so in this trial. An audit may pass once and fail later."""
-        said = (row["error"] or "").partition("=")[0] if row["status"] == "skipped" else None
+        return self.named_in(row["error"] or "") if row["status"] == "skipped" else None
+
+    def named_in(self, refusal: str) -> int | None:
+        said = refusal.partition("=")[0]
         return max((at for at, stage in enumerate(self.stages) if said in stage.added), default=None)
 
     def reopen(self, candidate: Candidate) -> None:

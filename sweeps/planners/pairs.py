@@ -20,6 +20,7 @@ MARGIN = 1.3  # on the time for the proof, once there is a lever to lose
 PROVEN = 1.02  # the least gain of a recipe, at the low end
 _PAIRS, _MOST_PAIRS, _CLEAR = 3, 9, 1.1
 _PAUSES_MATTER = 0.1  # of the recipe's step
+_WARM = 1 / 3  # of a compilation's time, that it takes again
 _FOR_STARTS = 0.25  # of the budget, that the second and third pair may take
 
 
@@ -46,7 +47,7 @@ class Pairs:
             compiles = "compile" in stage.added
             if has_compiled and compiles:
                 continue
-            later.append(added_s(stage.row, self._plain.row) / (3 if compiles else 1))
+            later.append(added_s(stage.row, self._plain.row) * (_WARM if compiles else 1))
             own_s = self._trials.start_s(stage.point)
             if own_s and not stage.is_cold and not (has_compiled and stage.point.settings["compile"]):
                 started_s, later = own_s - self._trials.start_s(), []
@@ -149,7 +150,9 @@ class Pairs:
         recipe.gain, recipe.gain_low, recipe.gain_high = self.gain()
         recipe.samples_per_s_before, recipe.samples_per_s, recipe.step_gain = before, after, after / before
         recipe.startup_added_s = self.added_s()
-        recipe.first_startup_added_s = max(self.added_s(), *(added_s(each.row, first) for each in self._stages[1:]))
+        looks = {added_s(each.row, first): "compile" in each.added for each in self._stages[1:]}
+        saved_by_caches_s = (1 - _WARM) * sum(seconds for seconds, compiles in looks.items() if compiles)
+        recipe.first_startup_added_s = max(self.added_s() + saved_by_caches_s, *looks)
         whole = whole_rate({**first, "samples_per_s": before}, first)
         saved_s = self.rows[0][1]["global_batch"] / whole * (1 - 1 / recipe.gain)
         recipe.payback_steps = math.ceil(recipe.startup_added_s / saved_s)

@@ -260,6 +260,8 @@ class Tune:
     def _blame(self, objection: str) -> Generator[Task, Row, None]:
         """The first lever that fails with those before it goes, and all after it are open again."""
         stages, begin = self._ladder.stages, len(self._proven) or 1
+        if (named := self._ladder.named_in(objection)) and named >= begin:
+            return self._ladder.drop(named, objection)
         for at, stage in enumerate(stages[begin:-1], begin):
             if own := (yield from self._verifier.check(stage.point)).objection:
                 return self._ladder.drop(at, own)

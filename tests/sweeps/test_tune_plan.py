@@ -182,7 +182,7 @@ def test_graphs_must_leave_room_for_a_batch_that_no_trial_saw(tmp_path, peak_gib
 @pytest.mark.parametrize(("device", "tries"), [("cpu", 1), ("cuda", 2)])
 def test_a_lever_that_was_far_slower_gets_another_try_only_on_a_card(tmp_path, device, tries):
     def costs(settings):
-        return 0, 0, (20 if settings["precision"] == "bf16" else 0) + (5 if settings["channels_last"] else 10)
+        return 0, 20 if settings["precision"] == "bf16" else 0, 5 if settings["channels_last"] else 10
 
     assert sum("bf16" in each for each in tried(Played(tmp_path, costs, device=device))) == tries
 
@@ -529,3 +529,30 @@ def test_what_was_slow_only_the_first_time_is_not_charged_to_a_second_proof(tmp_
 
     played = Played(tmp_path, costs, changes, start_s=6, budget_seconds=190)
     assert played.recipe.settings == {"precision": "bf16", "channels_last": True} and played.seconds <= 190
+
+
+def test_a_lever_that_an_audit_has_named_goes_without_a_search_for_the_guilty(tmp_path):
+    refusal = {"status": "skipped", "samples_per_s": None, "error": "precision=bf16 steps aside: it was off."}
+    played = Played(tmp_path, changes=lambda task: refusal if task.steps and task.point.settings["precision"] else {})
+    assert played.recipe.settings == {"cache": "device", "cuda_graphs": True}
+    assert {"settings": {"precision": "bf16"}, "reason": refusal["error"]} in played.recipe.rejected
+    assert not any(task.role == "verify" for task in played.tasks)
+
+
+def test_a_layout_that_lengthens_the_kernels_is_not_tried_again_at_the_price_of_a_compilation(tmp_path):
+    def costs(settings):
+        return 0, 0, (20 if settings["compile"] else 40) * (1.15 if settings["channels_last"] else 1)
+
+    played = Played(tmp_path, costs)
+    assert played.recipe.settings == {"compile": True} and sum("channels_last" in each for each in tried(played)) == 1
+
+
+def test_the_promise_holds_a_cold_compilation_beside_all_else_that_the_recipes_start_holds(tmp_path):
+    """As with CIFAR-10 on an H100, whose start with warm caches is longer than the compiler's cold look."""
+
+    def changes(task):
+        is_start = task.tag.startswith("pair") and task.point.settings["compile"]
+        return slow_to_start(compile=38)(task) | ({"startup_s": 41} if is_start else {})
+
+    recipe = Played(tmp_path, lambda settings: (0, 0, 20 if settings["compile"] else 40), changes).recipe
+    assert (recipe.startup_added_s, recipe.first_startup_added_s) == (40, 40 + 24)
