@@ -83,7 +83,8 @@ class Pairs:
     def first(self) -> Generator[Task, Row, str | None]:
         """Returns why the recipe cannot be had, if its trial shows that."""
         run, verifier = self._trials.run, self._verifier
-        probe = self._must_probe() or self._trials.left_s() - MARGIN * self.least_s() > self._probing_s()
+        spare_s = self._trials.left_s() - MARGIN * self.least_s() - self.trial_s(self._best)  # beside the patch
+        probe = self._must_probe() or spare_s > self._probing_s() + self._switch_s() - self._switch_s(True)
         # The second stays for the other pairs. What it has compiled it keeps, but a probe's profiler slows it for good.
         hosts = bool(self._best.point.settings["compile"]) and not probe
         of_plain = self._task(self._plain, 0, stays=not hosts, **verifier.wanted(self._plain.point))
@@ -97,7 +98,8 @@ class Pairs:
 
     def rest(self) -> Generator[Task, Row, None]:
         trials = self._trials
-        room_s = min(trials.left_s() - self.trial_s(self._best), _FOR_STARTS * (trials.sweep.budget_seconds or 0))
+        beside_patch_s = trials.left_s() / MARGIN - self.trial_s(self._best)
+        room_s = min(beside_patch_s, _FOR_STARTS * (trials.sweep.budget_seconds or 0))
         stored = [live for live in (False, True) if self._task(self._plain, 1, live).name in trials.rows]
         live = stored[0] if stored else self._can_switch and self._later_s(False) > room_s
         while (number := len(self.rows)) < self._wanted(live) and not self.failure():

@@ -34,6 +34,7 @@ _VERSIONS = ("python", "torch", "cuda", "cudnn")
 _START_NOISE_SECONDS = 3
 _COMPILE_SECONDS = 10  # in less, no compilation ends
 _SLOW_TO_BEGIN = (*SLOWEST, "cache", "cache_images", "cuda_graphs")
+_TRACED = {"precision", "channels_last", "cudnn_attention", "pad_lengths"}  # compiled code holds what these do
 _HUNG, _HUNG_SECONDS = 8, 30  # a look at any other lever is ended after so many usual ones, and not before these
 
 
@@ -140,11 +141,20 @@ class Tune:
         looks = [row["trial_s"] for row in trials.rows.values() if row.get("switch_s") is not None]
         usual = min(looks, default=stepping_s(best.row)) if trials.is_live(candidate.point) else pairs.trial_s(best)
         most = trials.left_s() - proofs * pairs.least_s()
-        if proofs and (self._proven or candidate.change.settings.keys() & SLOWEST):
+        compiles = self._compiling_s(candidate) > 0
+        if proofs and (self._proven or compiles or candidate.change.settings.keys() & SLOWEST):
             most -= pairs.trial_s(best)  # for the patch
-        if candidate.change.settings.keys().isdisjoint(_SLOW_TO_BEGIN):
+        if not compiles and candidate.change.settings.keys().isdisjoint(_SLOW_TO_BEGIN):
             most = min(most, max(_HUNG_SECONDS, _HUNG * usual) + pairs.trial_s(best))  # it may have to start again
         return usual, most
+
+    def _compiling_s(self, candidate: Candidate) -> float:
+        """The least that its look spends on that. One that changes compiled code takes as long as the compiler did."""
+        stages, settings = self._ladder.stages, candidate.change.settings
+        if "compile" in settings:
+            return _COMPILE_SECONDS
+        compiled = [added_s(each.row, stages[0].row) for each in stages if each.added.get("compile")]
+        return sum(compiled) if settings.keys() & _TRACED else 0
 
     def _try(self, candidate: Candidate) -> Generator[Task, Row, bool]:
         """Returns whether there was time for it."""
@@ -159,7 +169,7 @@ class Tune:
         how = {"role": SEARCH, "stays": True, "continues": True}
         most = min(most, useful)  # which leaves it as it is if the run's length is NaN
         task = trials.timed(point, 0, "try", f"try {trials.name(point)}", probe=True, budget_s=most, **how)
-        least = usual + _COMPILE_SECONDS * ("compile" in candidate.change.settings)
+        least = usual + self._compiling_s(candidate)
         row = (yield from trials.run(task)) if task.name in trials.rows or most > least else None
         if not row or (row["status"] == "timeout" and most < self._sweep.measure.timeout_seconds):
             if is_futile := most == useful:

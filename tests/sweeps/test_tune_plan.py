@@ -556,3 +556,23 @@ def test_the_promise_holds_a_cold_compilation_beside_all_else_that_the_recipes_s
 
     recipe = Played(tmp_path, lambda settings: (0, 0, 20 if settings["compile"] else 40), changes).recipe
     assert (recipe.startup_added_s, recipe.first_startup_added_s) == (40, 40 + 24)
+
+
+@pytest.mark.parametrize("budget", range(230, 400, 10))
+def test_after_a_long_compilation_no_second_one_and_no_probe_takes_the_time_of_the_pairs_or_the_patch(tmp_path, budget):
+    """As with DDPM on an H100. A probed process cannot host the other pairs, so another has to compile."""
+    hosts = []
+
+    def changes(task):
+        if not task.point.settings["compile"] or task.tag.startswith("again"):
+            return {}
+        if task.tag == "try":
+            return {"trial_s": 92, "switch_s": 90} if task.point.settings["fused_optimizer"] is None else {}
+        is_warm = any(hosts)
+        hosts.append(task.stays)
+        return {"trial_s": 36, "startup_s": 31} if not task.continues else {} if is_warm else {"trial_s": 32}
+
+    costs = lambda settings: (0, 0, 20 if settings["compile"] else 40)  # noqa: E731
+    played = Played(tmp_path, costs, changes, budget_seconds=budget, forbid="cudnn_benchmark")
+    assert played.recipe.pairs == 3 and budget - played.seconds > 36 + 7
+    assert not any(row["status"] == "timeout" for row in played.rows.values())
