@@ -114,7 +114,9 @@ def test_a_repeated_block_is_compiled_once(settings, device):
     assert all(levered.share(axis) > 0.8 for axis in ("compile", *settings))
 
 
-@pytest.mark.parametrize(("sizes", "graphs"), [([8] * 19 + [5], 1), ([8] * 20 + [5] * 20, 2), ([8, 8, 5], 2)])
+@pytest.mark.parametrize(
+    ("sizes", "graphs"), [([8] * 19 + [5], 1), ([8] * 60 + [5, 3], 1), ([8] * 20 + [5] * 20, 2), ([8, 8, 5], 2)]
+)
 def test_an_epochs_short_last_batch_is_not_worth_a_compilation_but_a_lasting_shape_is(sizes, graphs):
     code = f"""
         model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())

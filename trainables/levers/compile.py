@@ -9,7 +9,7 @@ import os
 import sys
 import types
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +27,8 @@ from scalesweep.trainables.training.training import Training
 
 _AXIS = "compile"
 _REPEATED = 4
-_RARE, _MOST_SHAPES = 12, 8  # steps without a new shape; with so many shapes, Dynamo has made the sizes variables
+_RARE, _RECENT = 12, 4  # a new shape is compiled if one came in every so many steps, the last so many times
+_MOST_SHAPES = 8  # by when Dynamo has made the sizes variables
 _KEPT: weakref.WeakKeyDictionary[Model, "_Compiled"] = weakref.WeakKeyDictionary()
 
 
@@ -62,7 +63,7 @@ class _Compiled:
         self.has_entered = False  # one of them
         self.has_traced = False
         self._shapes: set[Any] = set()  # of the inputs that Dynamo has had
-        self._last_new, self._was_rare = -1, False  # the step that last brought others
+        self._first, self._news = 0, deque[int](maxlen=_RECENT)  # the step that brought the first, and the latest
         # A block that reads its own number is traced for each. Dynamo would stop at the eighth.
         self.limit = torch._dynamo.config.patch(cache_size_limit=8 + 2 * len(blocks))
         # Dynamo counts recompilations by code object, so each model gets its own.
@@ -82,9 +83,12 @@ class _Compiled:
         shapes = tuple(each.shape for each in batches.tensors(arguments) if not each.is_nested)
         if shapes in self._shapes or len(self._shapes) >= _MOST_SHAPES:
             return False
-        if step != self._last_new:
-            self._last_new, self._was_rare = step, bool(self._shapes) and step - self._last_new >= _RARE
-        if self._was_rare and is_real:  # an audit is to see the compiled code
+        if not self._shapes:
+            self._first = step
+        elif step not in self._news:
+            self._news.append(step)
+        is_common = len(self._news) == _RECENT and step - self._news[0] < _RECENT * _RARE
+        if step - self._first >= _RARE and not is_common and is_real:  # an audit is to see the compiled code
             return True
         self._shapes.add(shapes)
         return False
