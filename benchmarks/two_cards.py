@@ -1,15 +1,20 @@
-"""Does `predict --card` hold on the other card? python benchmarks/two_cards.py ONE OTHER
+"""Does `predict --card` hold on the other card? python benchmarks/two_cards.py ONE OTHER [--measure FOLDER]
 
 Each is a folder of results by script, such as tuning.py writes, from one card. The scripts are compared as they are.
+With --measure, the scripts in that folder that OTHER lacks are first measured into it, on this machine's card.
 """
 
-import sys
+import argparse
+import contextlib
 from pathlib import Path
 
 import pandas as pd
+import ray
+from public_scripts import MODERN, SCRIPTS
 
 from scalesweep.analysis import load
 from scalesweep.analysis.scale import cards, other_cards
+from scalesweep.sweeps import run
 
 
 def as_it_is(folder):
@@ -17,7 +22,24 @@ def as_it_is(folder):
     return summary[summary["point"] == pd.read_parquet(folder / "trials.parquet")["point"].iloc[0]]
 
 
-one, other, rows = Path(sys.argv[1]), Path(sys.argv[2]), {}
+def measure(folder, out):
+    out.mkdir(exist_ok=True)
+    with ray.init(include_dashboard=False, log_to_driver=False, object_store_memory=2**28):
+        for name, script in (SCRIPTS | MODERN).items():
+            if (folder / script.folder).exists() and not (out / name).exists():
+                sweep = {"name": name, "command": f"python {script.arguments()}", "repeats": 1}
+                with contextlib.chdir(folder / script.folder):
+                    run(sweep | {"measure": {"max_seconds": 3}}, out / name, mlflow=f"sqlite:///{out}/mlflow.db")
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("one", type=Path)
+parser.add_argument("other", type=Path)
+parser.add_argument("--measure", type=Path, metavar="FOLDER")
+options = parser.parse_args()
+one, other, rows = options.one, options.other.absolute(), {}
+if options.measure:
+    measure(options.measure.absolute(), other)
 for name in sorted(each.parent.name for each in one.glob("*/trials.parquet") if (other / each.parent.name).exists()):
     measured = as_it_is(other / name).iloc[0]
     own, predicted = other_cards.forecast(as_it_is(one / name), {measured["card"]: None}, cards.table(), [1])[1].iloc

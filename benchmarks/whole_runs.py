@@ -34,14 +34,16 @@ class Short(NamedTuple):
     until: str = ""  # without such options, it is ended at this line
 
 
-RUNS = {
-    "mnist": Short(Length(epochs=3), r"Accuracy: (\d+)/", "--epochs 3 --seed {seed}"),
-    "vae": Short(Length(epochs=3), r"Test set loss: ([\d.]+)", "--epochs 3 --seed {seed}"),
-    "lstm": Short(Length(epochs=2), r"test ppl +([\d.]+)", "--epochs 2 --save {seed}.pt --seed {seed}"),
-    "cifar": Short(Length(epochs=2), r"Acc: ([\d.]+)%", until="Epoch: 2"),
-    "mingpt": Short(Length(steps=1000), r"train loss ([\d.]+)", "--trainer.max_iters=1000 --system.seed={seed}"),
+RUNS = {  # each takes half a minute or more under its recipe on an H100, so that Python's end is little of it
+    "mnist": Short(Length(epochs=14), r"Accuracy: (\d+)/", "--epochs 14 --seed {seed}"),
+    "vae": Short(Length(epochs=20), r"Test set loss: ([\d.]+)", "--epochs 20 --seed {seed}"),
+    "lstm": Short(Length(epochs=4), r"test ppl +([\d.]+)", "--epochs 4 --save {seed}.pt --seed {seed}"),
+    "cifar": Short(Length(epochs=8), r"Acc: ([\d.]+)%", until="Epoch: 8"),
+    "mingpt": Short(Length(steps=2500), r"train loss ([\d.]+)", "--trainer.max_iters=2500 --system.seed={seed}"),
     "nanogpt": Short(Length(steps=1001), r"val loss ([\d.]+)", "--max_iters=1000"),
-    "cifar100": Short(Length(epochs=4), r"Accuracy: ([\d.]+)", until="Test set: Epoch: 4"),
+    "cifar100": Short(Length(epochs=10), r"Accuracy: ([\d.]+)", until="Test set: Epoch: 10"),
+    "pna": Short(Length(epochs=14), r"Test: ([\d.]+)", until="Epoch: 14"),
+    "bert": Short(Length(epochs=1), r"'accuracy': ([\d.]+)", until="epoch 0:"),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
