@@ -7,6 +7,19 @@ import pandas as pd
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.scale.prediction import Model
 from scalesweep.analysis.scale.series import worthwhile
+from scalesweep.analysis.stats import influence
+from scalesweep.trainables.vocabulary.recipe import Recipe
+
+
+def origin(point: Any, summary: pd.DataFrame, recipe: Recipe | None) -> dict[str, str]:
+    """Which point a forecast is of, where there are several. It is not the fastest if that was not diagnosed."""
+    if recipe and recipe.settings and point["point"] == recipe.point:
+        return {"Of": "The script under its recipe."}
+    names = [name for name in influence.swept(summary[summary["gpus"] == 1]) if name != "nodes"]
+    if not names:
+        return {}
+    (settings,) = influence.labels(summary[summary["point"] == point["point"]], names)
+    return {"Of": f"The script without its recipe, at {settings}." if recipe and recipe.settings else f"{settings}."}
 
 
 def sentences(model: Model, rows: pd.DataFrame) -> dict[str, str]:

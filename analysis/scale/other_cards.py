@@ -57,7 +57,7 @@ def _ready_s(point: Any, ready_s: float, ratio: Range, launches: int) -> Range:
 
 
 def _base(summary: pd.DataFrame) -> tuple[Any, Operators]:
-    """A graph hides its operators, so it takes those of the same arithmetic at another point."""
+    """A point whose operators were not counted takes those of the same arithmetic at another."""
     points = sound(summary).query("gpus == 1 and device == 'cuda'").dropna(subset=["compute_ms", "gradient_mib"])
     alike = ["precision", "batch_per_gpu", "accumulate", *(name for name in points if name.startswith("param_"))]
     seen = summary[summary["gpus"] == 1].dropna(subset="operators")
@@ -68,7 +68,7 @@ def _base(summary: pd.DataFrame) -> tuple[Any, Operators]:
                 return point, json.loads(operators)
     raise InputError(
         "--card starts from the operators of a step on one GPU, and these results have none. Run the sweep on a GPU, "
-        "into a new --out, with `diagnose: true` and a point without CUDA graphs."
+        "into a new --out, with `diagnose: true`."
     )
 
 

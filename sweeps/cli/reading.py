@@ -131,25 +131,28 @@ def predict(
 
     from scalesweep.analysis import load
     from scalesweep.analysis.record.folder import Folder
+    from scalesweep.analysis.record.recipes import load_recipe
     from scalesweep.analysis.record.store import Store
     from scalesweep.analysis.report import cards as card_report
     from scalesweep.analysis.report import forecast
     from scalesweep.analysis.scale import other_cards, prediction
     from scalesweep.analysis.scale.cards import table
+    from scalesweep.trainables.vocabulary.recipe import RECIPE
 
-    run = dataclasses.replace(Store.open(Folder(folder)).manifest, **given)
+    run = dataclasses.replace(Store.open(results := Folder(folder)).manifest, **given)
+    summary, recipe = load(folder), load_recipe(results) if results.has(RECIPE) else None
     if prices:
         nodes = {"links": links, "gpus_per_node": gpus_per_node, "cores_per_node": cores_per_node}
         point, rows = other_cards.forecast(
-            load(folder), prices, table(cards), sorted({1, *counts}), run.price_per_gpu_hour, run.length, **nodes
+            summary, prices, table(cards), sorted({1, *counts}), run.price_per_gpu_hour, run.length, **nodes
         )
-        terminal.sentences(card_report.sentences(point, rows))
+        terminal.sentences(forecast.origin(point, summary, recipe) | card_report.sentences(point, rows))
         terminal.say()
         terminal.frame(card_report.table(rows))
         return
     model, rows = prediction.forecast(
-        load(folder), counts, run.price_per_gpu_hour, gpus_per_node, links, cores_per_node, run.length
+        summary, counts, run.price_per_gpu_hour, gpus_per_node, links, cores_per_node, run.length
     )
-    terminal.sentences(forecast.sentences(model, rows))
+    terminal.sentences(forecast.origin(model.base, summary, recipe) | forecast.sentences(model, rows))
     terminal.say()
     terminal.frame(forecast.table(rows, model.base["device"]))

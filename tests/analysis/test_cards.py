@@ -4,11 +4,13 @@ import json
 
 import pytest
 
+from scalesweep.analysis.record.recipes import save_recipe
 from scalesweep.analysis.report import cards as report
 from scalesweep.analysis.scale import cards
 from scalesweep.analysis.scale.other_cards import forecast
 from scalesweep.analysis.stats.runs import Length
 from scalesweep.trainables.vocabulary.errors import InputError
+from scalesweep.trainables.vocabulary.recipe import Recipe
 from support import made_up, scalesweep
 
 OWN = {"memory_gib": 80, "gb_per_s": 1000, "fp32": 10, "tf32": 50, "bf16": 100}
@@ -77,7 +79,7 @@ def test_a_card_that_cannot_run_it_gets_no_rate():
         assert row == {"card": card, "fits": "no", "limit": why}
 
 
-def test_a_graph_takes_the_operators_of_a_point_like_it():
+def test_an_uncounted_point_takes_the_operators_of_a_point_like_it():
     points = step(None, cuda_graphs=True), step(COPIES, host=50, precision="fp32"), step(PRODUCTS, host=100)
     assert rows(*points, card="fast")["samples_per_s"].item() == pytest.approx(640)
 
@@ -121,3 +123,14 @@ def test_what_fits_in_the_cache_does_not_wait_for_memory():
     card = cards.Card(memory_gib=1, gb_per_s=100, fp32=1, l2_mib=20)
     small, large = (card.seconds([["fp32", 1, 0, mib * 2**20]])["memory"] for mib in (8, 110))
     assert small == 0 and large == pytest.approx(100 * 2**20 / 85e9)
+
+
+@pytest.mark.parametrize(
+    ("operators", "said"), [(PRODUCTS, "under its recipe."), (None, "without its recipe, at prec")]
+)
+def test_after_a_tuning_it_says_whether_the_recipe_is_in_the_prediction(tmp_path, operators, said):
+    card = {"card": "NVIDIA H100 80GB HBM3"}
+    tuned, plain = step(operators, precision="bf16", **card), step(COPIES, kernels=200, precision="fp32", **card)
+    (store := made_up.store(tuned, plain, folder=tmp_path)).write_trials()
+    save_recipe(store.folder, Recipe("cuda", tuned[0]["point"], {"precision": "bf16"}))
+    assert f"The script {said}" in scalesweep("predict", ".", "--card", "L40S", cwd=tmp_path).stdout

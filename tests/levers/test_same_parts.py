@@ -305,3 +305,20 @@ def test_few_lengths_are_left_and_little_is_added():
     lengths = torch.tensor([[length, padded(length)] for length in range(1, 4097)])
     assert len(lengths[:512, 1].unique()) == 16 and all(padded(int(n)) == n for n in lengths[:, 1].unique())
     assert (lengths[:, 1] >= lengths[:, 0]).all() and (lengths[64:, 1] < 1.25 * lengths[64:, 0]).all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_operators_of_a_step_are_all_counted_under_graphs(device):
+    code = """
+        import contextlib
+        from scalesweep.trainables.probes.operators import Operators
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).to(device)
+        optimizer, counted = torch.optim.Adadelta(model.parameters()), Operators(torch.device(device))
+        for step in range(40):
+            with counted if step == 39 else contextlib.nullcontext():
+                loss = model(torch.randn(4, 8, device=device)).square().mean()
+                optimizer.zero_grad(), loss.backward(), optimizer.step()
+        result = [counted.flop()]
+    """
+    levered = same(code, GRAPHS, device)
+    assert levered.result == [5 * 2 * 4 * 8 * 8] and levered.share("cuda_graphs") > 0.8

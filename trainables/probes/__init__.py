@@ -76,8 +76,7 @@ def _findings(
     if device.type == "cuda":
         yield {"matmul_tflop_per_s": costs.matmul_rate(run, figures["precision"])}
     yield {}
-    if not figures["cuda_graphs"]:
-        yield (yield from costs.work(run))
+    yield (yield from costs.work(run))
 
 
 def _without_exchange(

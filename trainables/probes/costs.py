@@ -83,7 +83,10 @@ def matmul_rate(run: Run, precision: str) -> float:
 
 
 def work(run: Run) -> Generator[None, None, dict[str, Any]]:
-    """It comes last, since the counter does not suit every model, and then ends the training."""
+    """It comes last, since the counter does not suit every model, and then ends the training.
+
+    No graph is replayed under it.
+    """
     from scalesweep.trainables.probes.operators import Operators
 
     eager = getattr(torch.compiler, "set_stance", contextlib.nullcontext)
