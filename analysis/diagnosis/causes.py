@@ -146,7 +146,9 @@ def _by_line(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[str, A
     """A function whose lines are costly only together is blamed at the largest of them."""
     every = lines[~lines["part"].isin(EXPECTED)].dropna(subset="file")
     for (file, line), own in lines.groupby(["file", "line"]):
-        if {Part.BACKWARD, Part.OPTIMIZER} <= set(own["part"]):
+        # Where the card's kernels hide the backward pass and the update, only the call's name is left to tell by.
+        trains = any(re.fullmatch(r"(?!torch\.).*\.(fit|train)", call) for call in own["call"].dropna())
+        if trains or {Part.BACKWARD, Part.OPTIMIZER} <= set(own["part"]):
             yield from _of_framework(rank, own, profile, trial)
             every = every[(every["file"] != file) | (every["line"] != line)]
     rows = every.assign(share=every.groupby(["file", "line"])["share"].transform("sum"))
@@ -172,8 +174,7 @@ def _of_framework(rank: int, lines: pd.DataFrame, profile: Any, trial: Mapping[s
     for _, rows in lines[~lines["part"].isin(EXPECTED)].groupby("part"):
         most = most_ms(rows) / trial["step_ms"]
         cause = _of_line(rank, next(rows.itertuples()), rows["share"].sum(), most, profile)
-        detail = "This is the framework's own work in each step, such as its hooks and its logging."
-        yield replace(cause, detail=detail) if cause.kind == "line" else cause
+        yield replace(cause, kind="framework") if cause.kind == "line" else cause
 
 
 def _of_line(rank: int, row: Any, share: float, most: float, profile: Any) -> Cause:

@@ -299,6 +299,10 @@ REMEDIES = {
     "compute": Remedy("The device is the limit: add GPUs, use faster ones, or shrink the model.", _compute),
     "padding": Remedy("Pad each batch only to its longest sequence, and batch sequences of like length.", _padding),
     "line": Remedy("Do this less often, do it once before the loop, or write it as a few tensor operations."),
+    "framework": Remedy(
+        "This is the framework's own work in each step. Log less often, drop the callbacks that you can, or give a "
+        "step more samples."
+    ),
     "reads": Remedy("Keep the values in a tensor on the device, and read them once in many steps."),
     "loop": Remedy("Replace the Python loop with one operation on the whole batch."),
     "backward": Remedy(

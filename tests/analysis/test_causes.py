@@ -145,10 +145,15 @@ def test_no_more_workers_are_proposed_than_the_cores_can_run(load_cpu_ms, worker
     assert [each.settings["workers"] for each in proposed if "workers" in each.settings] == [workers]
 
 
-@pytest.mark.parametrize(("other", "loading", "found"), [(9, 9, {}), (20, 9, {"line": 0.2}), (9, 40, {"loading": 0.4})])
-def test_the_line_that_runs_a_framework_is_not_blamed_for_all_that_it_does(other, loading, found):
+@pytest.mark.parametrize("is_hidden", [False, True], ids=["", "behind kernels"])
+@pytest.mark.parametrize(
+    ("other", "loading", "found"), [(9, 9, {}), (20, 9, {"framework": 0.2}), (9, 40, {"loading": 0.4})]
+)
+def test_the_line_that_runs_a_framework_is_not_blamed_for_all_that_it_does(other, loading, found, is_hidden):
     parts = {"other": other, "loading": loading, "optimizer": 5, "backward": 95 - other - loading}
     rows = [{"file": "train.py", "line": 1, "place": "main", "part": part, "ms": ms} for part, ms in parts.items()]
+    if is_hidden:
+        rows[0]["call"] = "transformers.Trainer.train"
+        rows[2:] = [each | {"file": None, "line": None} for each in rows[2:]]
     findings = examined(rows, code="runner.train()")["findings"]
     assert {each["kind"]: each["share"] for each in findings} == pytest.approx(found)
-    assert all(("framework" in (each["detail"] or "")) == (each["kind"] == "line") for each in findings)
