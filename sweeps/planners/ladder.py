@@ -216,11 +216,15 @@ def _lateness(settings: Mapping[str, Any]) -> int:
 
 
 def averaged(row: Row, again: Row | None) -> Row:
-    """With the mean rate of both, if the other has one. A lever that stepped aside in either is judged by that."""
+    """With the mean rate of both, and the shorter of each pause, since the first may be cold.
+
+    A lever that stepped aside in either is judged by that.
+    """
     if again and again["status"] == "skipped":
         return again
     rates = [each["samples_per_s"] for each in (row, again) if each and each["samples_per_s"]]
-    return {**row, "samples_per_s": statistics.geometric_mean(rates)} if len(rates) > 1 else row
+    pauses = {name: min(row[name], again[name]) for name in runs.PAUSES if again and row.get(name) and again.get(name)}
+    return {**row, **pauses, "samples_per_s": statistics.geometric_mean(rates)} if len(rates) > 1 else row
 
 
 def whole_rate(row: Row, first: Row) -> float:

@@ -106,12 +106,16 @@ class Pairs:
             rows = {}
             try:
                 for stage in (self._plain, self._best)[:: 1 if number % 2 else -1]:
-                    rows[stage.point.id] = yield from trials.run(self._task(stage, number, live))
+                    rows[stage.point.id] = yield from trials.run(self._task(stage, number, live), self._window_s())
             except OutOfTime:
                 if number < 2:
                     raise
                 return
             self.rows.append((rows[self._plain.point.id], rows[self._best.point.id]))
+
+    def _window_s(self) -> float:
+        """In less time, a trial could only be stopped."""
+        return float(self._trials.sweep.measure.min_seconds / 2)
 
     def failure(self) -> str | None:
         return next((row["error"] for pair in self.rows for row in pair if not row["samples_per_s"]), None)

@@ -576,3 +576,13 @@ def test_after_a_long_compilation_no_second_one_and_no_probe_takes_the_time_of_t
     played = Played(tmp_path, costs, changes, budget_seconds=budget, forbid="cudnn_benchmark")
     assert played.recipe.pairs == 3 and budget - played.seconds > 36 + 7
     assert not any(row["status"] == "timeout" for row in played.rows.values())
+
+
+def test_a_validation_that_was_cold_in_one_levers_look_is_no_gain_of_the_next(tmp_path):
+    """As with CIFAR-100 on an H100, where the first validation under more workers has to start them."""
+
+    def changes(task):
+        return {"validation_ms": 4 if task.purpose == "try cuda_graphs=true" else 2}
+
+    recipe = Played(tmp_path, lambda settings: (0, 1 if settings["cuda_graphs"] else 5, 5), changes).recipe
+    assert recipe.settings == {"cuda_graphs": True}
