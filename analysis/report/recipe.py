@@ -15,6 +15,8 @@ from scalesweep.analysis.stats import runs
 from scalesweep.trainables.vocabulary.axes import effect, label
 from scalesweep.trainables.vocabulary.recipe import PATCH, Recipe
 
+_CHAOTIC = 0.45  # an audit passes a larger error only where rounding leaves nothing but the norms to compare
+
 
 def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | None) -> dict[str, str]:
     """Sentences by heading, in reading order."""
@@ -51,7 +53,9 @@ def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | N
     found |= {} if recipe.settings else with_pauses(chosen.iloc[0], recipe.samples_per_s)
     found |= focus.sentences() if focus else {}
     if recipe.untried and recipe.budget_needed_s:
-        untried, minutes = "; ".join(map(label, recipe.untried)), math.ceil(recipe.budget_needed_s / 60)
+        tried = [each["settings"] for each in recipe.rejected]
+        untried = "; ".join(label(each) + " once more" * (each in tried) for each in recipe.untried)
+        minutes = math.ceil(recipe.budget_needed_s / 60)
         found["Out of time"] = f"Still to do: {untried}. The same command with --budget {minutes}m goes on from here."
     if recipe.settings and store.manifest.scripted:
         found["Next"] = f"scalesweep apply {shlex.quote(str(store.folder))} -- {store.manifest.workload}"
@@ -92,8 +96,10 @@ def _loss(recipe: Recipe) -> str:
         return curve
     error = digits.number(100 * last["step_error"], 2)
     passes = "1 pass" if last["audits"] == 1 else f"{last['audits']} passes"
-    audits = f"In {passes} run both ways, the gradient was at most {error}% from the script's"
-    return f"{curve} {audits}, as rounding explains."
+    found = f"at most {error}% from the script's, as rounding explains" if last["step_error"] else "identical"
+    if last["step_error"] > _CHAOTIC:
+        found = f"of about the script's size. In this model any rounding changes its direction, here by {error}%"
+    return f"{curve} In {passes} run both ways, the gradient was {found}."
 
 
 def _startup(recipe: Recipe) -> str:

@@ -127,8 +127,11 @@ def summarize(
 
 
 def _unsteady(ok: pd.DataFrame, points: pd.DataFrame) -> pd.Series:
-    """Where longer windows could put another point first, or move the fastest rate by a tenth."""
-    is_unsteady = ok["flags"].str.contains("unsteady")
+    """Where longer windows could put another point first, or move the fastest rate by a tenth.
+
+    A tuning keeps its windows short, and adds pairs until their interval settles the matter.
+    """
+    is_unsteady = ok["flags"].str.contains("unsteady") & ok["purpose"].isna()
     margins = ok["window_margin"].fillna(1).where(is_unsteady, 0)
     margin = ((margins**2).groupby(ok["key"]).sum() ** 0.5 / points["repeats"]).reindex(points.index).fillna(0)
     rate = points["samples_per_s"]
