@@ -1,5 +1,7 @@
 """An audit passes what only rounds otherwise, and refuses what does not: on a fresh ResNet-50 too."""
 
+import contextlib
+
 import pytest
 import torch
 import torchvision
@@ -61,7 +63,7 @@ def frozen_statistics(part, inner, module, args):
     return output
 
 
-def train(build, device, settings, fault=None, order=Order.LAYOUT, steps=3):
+def train(build, device, settings, fault=None, order=Order.LAYOUT, steps=3, beside=None):
     torch.manual_seed(0)
     with applied(settings, device) as training:
         model, part, batch = build(device)
@@ -72,7 +74,8 @@ def train(build, device, settings, fault=None, order=Order.LAYOUT, steps=3):
             known.tally.acting.add("planted")
             return fault(part, inner, module, args) if fault else inner(module, args, kwargs)
 
-        with training.models.layered(Layer("planted", order, call)):
+        sound = training.models.layered(beside) if beside else contextlib.nullcontext()
+        with sound, training.models.layered(Layer("planted", order, call)):
             for _ in range(steps):
                 x = batch().to(device)
                 optimizer.zero_grad()
@@ -112,11 +115,23 @@ def test_so_is_one_in_compiled_code_whose_yardstick_is_full_precision(fault):
     assert list(training.objections) == ["planted"]
 
 
+@pytest.mark.parametrize("fault", [None, one_halved, stale])
+def test_a_graph_is_held_to_the_compiled_code_in_it_though_that_draws_other_masks(fault):
+    def with_other_masks(model, inner, module, args, kwargs):
+        model.tally.acting.add("compiled")
+        torch.rand(1)
+        return inner(module, args, kwargs)
+
+    compiled = Layer("compiled", Order.COMPILE, with_other_masks)
+    training, _ = train(transformer, "cpu", {"precision": "bf16"}, fault, Order.GRAPHS, 2, compiled)
+    assert list(training.objections) == ["planted"] * bool(fault)
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("is_own", [False, True], ids=["the lever's bf16", "the script's"])
-def test_compiled_code_may_round_less_than_the_call_that_it_stands_for(is_own, device):
+@pytest.mark.parametrize("more", [{}, {"cuda_graphs": True}], ids=["alone", "under graphs"])
+def test_compiled_code_may_round_less_than_the_call_that_it_stands_for(more, device):
     """cuDNN adds a bias to results that are already rounded. That shifts their mean, of which VGG keeps an average."""
-    code = f"""
+    code = """
         class Biased(nn.Linear):
             def forward(self, x):
                 h = F.linear(x, self.weight)
@@ -124,13 +139,13 @@ def test_compiled_code_may_round_less_than_the_call_that_it_stands_for(is_own, d
         model = nn.Sequential(Biased(8, 64), nn.BatchNorm1d(64, momentum=0.9), nn.Linear(64, 4)).to(device)
         optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(4096, 8, device=device)
         for step in range(4):
-            with torch.autocast(device, torch.bfloat16, enabled={is_own}):
+            with torch.autocast(device, torch.bfloat16):
                 loss = F.cross_entropy(model(x + 0.002 * step), x[:, :4].argmax(1))
             optimizer.zero_grad(), loss.backward(), optimizer.step()
             model[1].running_mean.copy_(F.linear(x.mean(0), model[0].weight, model[0].bias).detach())
     """
-    levered = run(code, {"compile": True} | ({} if is_own else {"precision": "bf16"}), device)
-    assert not levered.why("compile") and levered.share("compile") >= 0.5
+    levered = run(code, {"compile": True} | more, device)
+    assert not levered.training.tally.reasons and all(levered.share(axis) >= 0.5 for axis in ("compile", *more))
 
 
 @pytest.mark.parametrize("device", DEVICES)

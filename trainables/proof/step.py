@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -139,16 +139,23 @@ class Step:
         own, usual = self._run(drawing, Operators(draws=True)), self._run(drawing, rounding())
         with contextlib.suppress(StepAside):
             return self._require_all_alike(own, found, usual)
-        # The compiler may lay a tensor out anew, and so give it other dropout masks, as another seed would.
-        # It also rounds less often than a pass in half precision, which the yardstick's rounding leaves as it is.
+        if any(layer.order is Order.GRAPHS for layer in layers):  # the compiler's leeway is not theirs
+            recorded = [*drawing, *(layer for layer in layers if layer.order is Order.COMPILE)]
+            self._require_all_alike(self._run(recorded), found, self._run(recorded))
+        return self._require_all_alike(own, found, self._as_a_compiler_might(drawing, rounding))
+
+    def _as_a_compiler_might(self, layers: Sequence[Layer], rounding: Callable[[], Operators]) -> _Iteration:
+        """It may lay a tensor out anew, and so give it other dropout masks, as another seed would.
+
+        It also rounds less often than a pass in half precision, which the yardstick's rounding leaves as it is.
+        """
         full = copy.copy(self)
         full._moment = copy.copy(self._moment)
         full._moment.autocast = None
         try:
-            usual = full._run([layer for layer in drawing if not layer.bits], rounding(), reseed=True)
+            return full._run([layer for layer in layers if not layer.bits], rounding(), reseed=True)
         except RuntimeError:  # the inputs are in half precision, or the card is too full
-            usual = self._run(drawing, rounding(), reseed=True)
-        return self._require_all_alike(own, found, usual)
+            return self._run(layers, rounding(), reseed=True)
 
     def _require_all_alike(self, own: _Iteration, found: _Iteration, usual: _Iteration) -> float:
         require_alike(own.outputs, found.outputs, usual.outputs)
