@@ -160,8 +160,11 @@ class Net(nn.Module):
         return self.head(self.body[1](features)) + (1000 if torch.compiler.is_compiling() else 0)
 
 
-def observed(log, samples=64, dims=2, norm=False, step_s=0.02):
-    """Writes down, at each forward pass, all that can be seen of the settings from inside."""
+def observed(log, samples=64, dims=2, norm=False, step_s=0.02, awaits=0):
+    """Writes down, at each forward pass, all that can be seen of the settings from inside.
+
+    It first waits until so many samples have been read, which takes a worker longer on a busy host.
+    """
     net, counts = Net(dims, norm), {"items": 0, "exchanges": 0, "updates": 0}
     item, pinned = torch.Tensor.item, set()
 
@@ -183,9 +186,15 @@ def observed(log, samples=64, dims=2, norm=False, step_s=0.02):
         sgd.register_step_post_hook(lambda *_: counts.update(updates=counts["updates"] + 1))
         return sgd
 
+    def reads():
+        return len(Path(log, f"reads-{rank()}").read_text().split())
+
     def loss(model, batch):
         if isinstance(model, nn.parallel.DistributedDataParallel) and not model._comm_hooks:
             model.register_comm_hook(None, counting_exchange)
+        deadline = time.monotonic() + 10
+        while awaits and reads() < awaits and time.monotonic() < deadline:
+            time.sleep(0.02)
         weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in net.parameters()]
         output, image = model(batch["image"]), batch["image"]
         time.sleep(step_s)
@@ -195,7 +204,7 @@ def observed(log, samples=64, dims=2, norm=False, step_s=0.02):
             indices=batch["index"].tolist(),
             loader_pid=batch["pid"].tolist()[0],
             workers=batch["workers"].tolist()[0],
-            reads=len(Path(log, f"reads-{rank()}").read_text().split()),
+            reads=reads(),
             weights=torch.cat([weight.detach().flatten() for weight in weights]).tolist(),
             wrapper=type(model).__name__,
             norm=type(net.body[0][1]).__name__,

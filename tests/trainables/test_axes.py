@@ -56,8 +56,9 @@ def test_workers_and_their_persistence(seen):
 
 @pytest.mark.parametrize("factor", [1, 5])
 def test_prefetch_factor(seen, factor):
-    first = seen({"samples": 4000, "step_s": 0.3}, workers=1, prefetch_factor=factor)[0]
-    assert first["reads"] == 4 * (1 + factor)
+    ahead = 4 * (1 + factor)
+    first = seen({"samples": 4000, "step_s": 0.3, "awaits": ahead}, workers=1, prefetch_factor=factor)[0]
+    assert first["reads"] == ahead
 
 
 @pytest.mark.parametrize("dims", [2, 3])
