@@ -17,10 +17,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from scalesweep.analysis.record.folder import Folder
+from scalesweep.analysis.record.recipes import load_recipe
 from scalesweep.analysis.record.schema import STEPS_SCHEMA, Row, trials_table
 from scalesweep.analysis.stats.runs import Length
 from scalesweep.trainables.vocabulary.errors import InputError
-from scalesweep.trainables.vocabulary.recipe import FORMAT_VERSION
+from scalesweep.trainables.vocabulary.recipe import FORMAT_VERSION, RECIPE, Recipe
 
 TRIALS, SUMMARY, STEPS, REPORT = "trials.parquet", "summary.parquet", "steps.parquet", "report.html"
 PREDICTIONS = "predictions.parquet"
@@ -94,6 +95,9 @@ class Store:
             if is_ours and began > merged:
                 store.rows[row["trial"]] = row
         return store
+
+    def recipe(self) -> Recipe | None:
+        return load_recipe(self.folder) if self.manifest.tuned and self.folder.has(RECIPE) else None
 
     def trials(self) -> pd.DataFrame:
         nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}

@@ -131,16 +131,14 @@ def predict(
 
     from scalesweep.analysis import load
     from scalesweep.analysis.record.folder import Folder
-    from scalesweep.analysis.record.recipes import load_recipe
     from scalesweep.analysis.record.store import Store
     from scalesweep.analysis.report import cards as card_report
     from scalesweep.analysis.report import forecast
     from scalesweep.analysis.scale import other_cards, prediction
     from scalesweep.analysis.scale.cards import table
-    from scalesweep.trainables.vocabulary.recipe import RECIPE
 
-    run = dataclasses.replace(Store.open(results := Folder(folder)).manifest, **given)
-    summary, recipe = load(folder), load_recipe(results) if results.has(RECIPE) else None
+    store = Store.open(Folder(folder))
+    run, summary, recipe = dataclasses.replace(store.manifest, **given), load(folder), store.recipe()
     if prices:
         nodes = {"links": links, "gpus_per_node": gpus_per_node, "cores_per_node": cores_per_node}
         point, rows = other_cards.forecast(

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from scalesweep.analysis.diagnosis.flags import sound
 from scalesweep.analysis.record import profiles
-from scalesweep.analysis.record.recipes import load_recipe
 from scalesweep.analysis.record.store import PREDICTIONS, REPORT, SUMMARY, Store
 from scalesweep.analysis.record.tuning import losses
 from scalesweep.analysis.report import page
@@ -18,7 +17,7 @@ from scalesweep.analysis.scale.prediction import forecast
 from scalesweep.analysis.stats.summary import summarize
 from scalesweep.sweeps.tracking.record import writing
 from scalesweep.sweeps.tracking.tracker import Tracker
-from scalesweep.trainables.vocabulary.recipe import RECIPE, Recipe
+from scalesweep.trainables.vocabulary.recipe import Recipe
 
 _PREDICTED_GPUS = (2, 4, 8, 16, 32)
 
@@ -40,7 +39,7 @@ def publish(
     """`asked` are the points whose failures count; by default all."""
     trials = store.trials()
     summary = summarize(trials, store.manifest.price_per_gpu_hour, store.manifest.length)
-    recipe = load_recipe(store.folder) if store.manifest.tuned and store.folder.has(RECIPE) else None
+    recipe = store.recipe()
     tables = dict(zip((profiles.FINDINGS, profiles.LINES), profiles.gather(store), strict=True))
     findings, lines = (table.to_pandas() for table in tables.values())
     point = recipe.point if recipe else best_point(summary, store.manifest)

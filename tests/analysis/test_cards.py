@@ -131,6 +131,6 @@ def test_what_fits_in_the_cache_does_not_wait_for_memory():
 def test_after_a_tuning_it_says_whether_the_recipe_is_in_the_prediction(tmp_path, operators, said):
     card = {"card": "NVIDIA H100 80GB HBM3"}
     tuned, plain = step(operators, precision="bf16", **card), step(COPIES, kernels=200, precision="fp32", **card)
-    (store := made_up.store(tuned, plain, folder=tmp_path)).write_trials()
+    (store := made_up.store(tuned, plain, folder=tmp_path, tuned=True)).write_trials()
     save_recipe(store.folder, Recipe("cuda", tuned[0]["point"], {"precision": "bf16"}))
     assert f"The script {said}" in scalesweep("predict", ".", "--card", "L40S", cwd=tmp_path).stdout
