@@ -13,9 +13,7 @@ from scalesweep.analysis.report.answer import limit_of, with_pauses
 from scalesweep.analysis.report.findings import Focus
 from scalesweep.analysis.stats import runs
 from scalesweep.trainables.vocabulary.axes import effect, label
-from scalesweep.trainables.vocabulary.recipe import PATCH, Recipe
-
-_CHAOTIC = 0.45  # an audit passes a larger error only where rounding leaves nothing but the norms to compare
+from scalesweep.trainables.vocabulary.recipe import MOST_STEP_ERROR, PATCH, Recipe
 
 
 def answer(recipe: Recipe, summary: pd.DataFrame, store: Store, focus: Focus | None) -> dict[str, str]:
@@ -97,7 +95,7 @@ def _loss(recipe: Recipe) -> str:
     error = digits.number(100 * last["step_error"], 2)
     passes = "1 pass" if last["audits"] == 1 else f"{last['audits']} passes"
     found = f"at most {error}% from the script's, as rounding explains" if last["step_error"] else "identical"
-    if last["step_error"] > _CHAOTIC:
+    if last["step_error"] > MOST_STEP_ERROR:
         found = f"of about the script's size. In this model any rounding changes its direction, here by {error}%"
     return f"{curve} In {passes} run both ways, the gradient was {found}."
 

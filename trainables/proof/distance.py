@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from scalesweep.trainables.training.tally import StepAside
+from scalesweep.trainables.vocabulary.recipe import MOST_STEP_ERROR
 
 Results = Mapping[str, torch.Tensor | None]  # by a name for the user, such as "the gradient of fc.weight"
 
 _TIMES = 5  # the yardstick's error; bf16 autocast makes about twice it
-_SLACK, _MOST = 0.03, 0.45  # of a tensor's norm: always tolerated, and never, since a halved gradient is off by 0.5
+_SLACK = 0.03  # of a tensor's norm, that is always tolerated
 _CHAOTIC = 0.15  # where mere rounding moves a tensor by more, only its norm can be judged
 _FEW = 32  # numbers, of which the yardstick's error is too much a matter of chance
 _MANY, _RESIZED = 4096, 0.4  # in so many numbers, chaos does not change the norm by so much
@@ -61,7 +62,7 @@ def require_alike(own: Results, found: Results, usual: Results, norms: bool = Tr
             raise StepAside(f"{row.name} overflowed")
         negligible = (0.1 if row.size < _FEW else 1e-4) * typical * math.sqrt(row.size)
         if row.usual_error < _CHAOTIC * row.norm:
-            tolerated = min(_MOST * row.norm, _TIMES * row.usual_error + _SLACK * row.norm)
+            tolerated = min(MOST_STEP_ERROR * row.norm, _TIMES * row.usual_error + _SLACK * row.norm)
             if row.error > tolerated + negligible or not row.found_norm:
                 raise StepAside(
                     f"{row.name} was off by {row.error / row.norm:.0%}, "

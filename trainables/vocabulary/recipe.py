@@ -8,6 +8,8 @@ from scalesweep.trainables.vocabulary.errors import InputError
 
 RECIPE, PATCH = "recipe.json", "recipe.patch"
 FORMAT_VERSION = 1  # of all stored results
+# Of a tensor's norm, since a halved gradient is off by 0.5. An audit passes more only where it can compare only norms.
+MOST_STEP_ERROR = 0.45
 
 
 @dataclass
