@@ -172,10 +172,11 @@ class Ladder:
             return stage
         cuts = [(row.get(name) or math.inf) < most * (before.get(name) or 0) for name, most in _HIDDEN.items()]
         is_longer = (row.get("kernel_ms") or 0) > WORTH * (before.get("kernel_ms") or math.inf)
+        harms = gain < _HARMS if self._device == "cpu" else is_longer and settings.keys() <= _OF_KERNELS
         if self._device == "cuda" and any(cuts):
             self._hidden = stage
             until = rate
-        elif gain < _HARMS if self._device == "cpu" else is_longer and settings.keys() <= _OF_KERNELS:
+        elif harms:
             until = math.inf
         else:
             until = _AGAIN * rate
@@ -185,11 +186,8 @@ class Ladder:
         )
         return None
 
-    def stepped_aside(self, row: Row) -> int | None:
-        """The last stage to set the lever that did so in this trial. An audit may pass once and fail later."""
-        return self.named_in(row["error"] or "") if row["status"] == "skipped" else None
-
     def named_in(self, refusal: str) -> int | None:
+        """The last stage to set the lever that stepped aside so."""
         said = refusal.partition("=")[0]
         return max((at for at, stage in enumerate(self.stages) if said in stage.added), default=None)
 

@@ -102,20 +102,17 @@ class Pairs:
         room_s = min(beside_patch_s, _FOR_STARTS * (trials.sweep.budget_seconds or 0))
         stored = [live for live in (False, True) if self._task(self._plain, 1, live).name in trials.rows]
         live = stored[0] if stored else self._can_switch and self._later_s(False) > room_s
+        least_s = trials.window_s(continues=True)  # in less time, any trial could only be stopped
         while (number := len(self.rows)) < self._wanted(live) and not self.failure():
             rows = {}
             try:
                 for stage in (self._plain, self._best)[:: 1 if number % 2 else -1]:
-                    rows[stage.point.id] = yield from trials.run(self._task(stage, number, live), self._window_s())
+                    rows[stage.point.id] = yield from trials.run(self._task(stage, number, live), least_s)
             except OutOfTime:
                 if number < 2:
                     raise
                 return
             self.rows.append((rows[self._plain.point.id], rows[self._best.point.id]))
-
-    def _window_s(self) -> float:
-        """In less time, a trial could only be stopped."""
-        return float(self._trials.sweep.measure.min_seconds / 2)
 
     def failure(self) -> str | None:
         return next((row["error"] for pair in self.rows for row in pair if not row["samples_per_s"]), None)
@@ -156,9 +153,9 @@ class Pairs:
         recipe.gain, recipe.gain_low, recipe.gain_high = self.gain()
         recipe.samples_per_s_before, recipe.samples_per_s, recipe.step_gain = before, after, after / before
         recipe.startup_added_s = self.added_s()
-        looks = {added_s(each.row, first): "compile" in each.added for each in self._stages[1:]}
-        saved_by_caches_s = (1 - _WARM) * sum(seconds for seconds, compiles in looks.items() if compiles)
-        recipe.first_startup_added_s = max(self.added_s() + saved_by_caches_s, *looks)
+        looks = [added_s(each.row, first) for each in self._stages[1:]]
+        compiling_s = sum(added_s(each.row, first) for each in self._stages if "compile" in each.added)
+        recipe.first_startup_added_s = max(recipe.startup_added_s + (1 - _WARM) * compiling_s, *looks)
         whole = whole_rate({**first, "samples_per_s": before}, first)
         saved_s = self.rows[0][1]["global_batch"] / whole * (1 - 1 / recipe.gain)
         recipe.payback_steps = math.ceil(recipe.startup_added_s / saved_s)

@@ -53,10 +53,12 @@ class Trials:
         is_hosted = bool(self.sweep.target.command) and all((row["nodes"] or 1) == 1 for row in self.rows.values())
         return is_hosted and other is not None and share_a_process(point.settings, other.settings)
 
-    def timed(self, point: Point, repeat: int, tag: str, purpose: str, **more: Any) -> Task:
+    def window_s(self, continues: bool) -> float:
         """Repeats, not a long window, are what narrows an interval. Within one process, windows vary less."""
-        usual = self.sweep.measure
-        least = usual.min_seconds / (2 if more.get("continues") else 1)
+        return float(self.sweep.measure.min_seconds / (2 if continues else 1))
+
+    def timed(self, point: Point, repeat: int, tag: str, purpose: str, **more: Any) -> Task:
+        usual, least = self.sweep.measure, self.window_s(more.get("continues", False))
         measure = replace(usual, min_seconds=least, max_seconds=min(usual.max_seconds, 1.5 * least))
         return Task(point, repeat, tag=tag, purpose=purpose, measure=measure, changes=self.name(point), **more)
 

@@ -204,9 +204,13 @@ class Tune:
         return (yield from trials.run(task)) if is_due else None
 
     def _drop_if_aside(self, row: Row) -> bool:
-        """Returns whether a lever that is kept, and not yet proven, stepped aside in this trial."""
-        if (at := self._ladder.stepped_aside(row)) and at >= len(self._proven):
-            self._ladder.drop(at, row["error"])
+        """An audit may pass once and fail later."""
+        return row["status"] == "skipped" and self._drop_if_named(row["error"] or "")
+
+    def _drop_if_named(self, refusal: str) -> bool:
+        """Returns whether it is of a lever that is kept, and not yet proven."""
+        if (at := self._ladder.named_in(refusal)) and at >= len(self._proven):
+            self._ladder.drop(at, refusal)
             return True
         return False
 
@@ -269,9 +273,9 @@ class Tune:
 
     def _blame(self, objection: str) -> Generator[Task, Row, None]:
         """The first lever that fails with those before it goes, and all after it are open again."""
+        if self._drop_if_named(objection):
+            return None
         stages, begin = self._ladder.stages, len(self._proven) or 1
-        if (named := self._ladder.named_in(objection)) and named >= begin:
-            return self._ladder.drop(named, objection)
         for at, stage in enumerate(stages[begin:-1], begin):
             if own := (yield from self._verifier.check(stage.point)).objection:
                 return self._ladder.drop(at, own)
