@@ -34,7 +34,7 @@ class Short(NamedTuple):
     until: str = ""  # without such options, it is ended at this line
 
 
-RUNS = {  # each takes half a minute or more under its recipe on an H100, so that Python's end is little of it
+RUNS = {  # meant to be long enough that Python's end, which no promise counts, is little of each
     "mnist": Short(Length(epochs=14), r"Accuracy: (\d+)/", "--epochs 14 --seed {seed}"),
     "vae": Short(Length(epochs=20), r"Test set loss: ([\d.]+)", "--epochs 20 --seed {seed}"),
     "lstm": Short(Length(epochs=4), r"test ppl +([\d.]+)", "--epochs 4 --save {seed}.pt --seed {seed}"),
