@@ -2,7 +2,7 @@
 
 OUT is what tuning.py has just written on this machine. A shortened run of each script is made under `apply` and as it
 is, by stopwatch, each with an empty compiler's cache. More plain runs, from other seeds, show how far its final figure
-moves by chance. Those run first, side by side, since they are not timed.
+moves by chance. Those run first, side by side, since they are not timed. OUT gets each run's lines, with their times.
 """
 
 import argparse
@@ -62,10 +62,12 @@ def train(name, seed, *launcher):
     words = [*launcher, "python", "-u", *f"{script.arguments()} {short.options.format(seed=seed)}".split()]
     how = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     began, lines, seconds = time.monotonic(), [], None
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+    log = options.out / f"{name}-{'applied' if launcher else seed}.log"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache, log.open("w") as timed:
         how |= {"env": os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}, "start_new_session": True}
         with subprocess.Popen(words, cwd=options.folder / script.folder, **how) as run:
             for line in run.stdout:
+                timed.write(f"{time.monotonic() - began:7.2f} {line}")
                 lines += [line] * (not seconds or "scalesweep: " in line)
                 if short.until and not seconds and short.until in line:
                     seconds = time.monotonic() - began
