@@ -44,6 +44,8 @@ FLAGS = {
     "probes_failed": "The figure stands, but the diagnosis did not finish. Read the trial's log.",
     "long_pause": "Validation or other work that comes now and then took too long to time, so the run's time leaves "
     "it out. A larger --budget and measure.timeout_seconds allow more.",
+    "dataset_changes": "The script changes its dataset in each epoch, so no cache would last. A rate with `cache` is "
+    "that of one epoch.",
     "not_sampled": "py-spy could not read the process, so no line's share is known. The trial's log says why. In a "
     "container, add the capability SYS_PTRACE.",
     "wrapped_in_ddp": "The script is a single process, so each GPU ran a copy, with its model in DDP and its loader "

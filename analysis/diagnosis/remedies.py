@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from scalesweep.analysis.diagnosis import lines, split
+from scalesweep.analysis.diagnosis import flags, lines, split
 from scalesweep.analysis.record.schema import trials_table
 
 _FEED, _HOST, _COMPUTE = 0.05, 0.1, 0.3  # the least shares of a step that are worth a trial
@@ -16,6 +16,7 @@ _MOST_WORKERS, _BATCH_GROWTH = 32, 8
 _BUCKETS, _PIXEL_LEVELS = 6, 4
 _GRAPH_ROOM = 0.45  # of the card
 _NO_ROOM = "A graph keeps its memory, so a batch of another shape, such as an epoch's last, might not fit beside it."
+_RENEWED = "The script changes its dataset in each epoch, so it would have to be read anew each time."
 _UNKNOWN = {"input": 0.0, "transfer": 0.0, "host": 0.5, "compute": 0.5, "communication": 0.0}
 _ALTERS = -1  # in place of a share: it changes what is learned, and so comes last
 
@@ -112,7 +113,8 @@ def _slow_to_fill(step: Step) -> str | None:
 def _cache(step: Step) -> Iterator[Change]:
     if not step.has_loader or (share := step.shares["input"] + step.shares["transfer"]) <= _FEED:
         return
-    yield Change({"cache": "device" if step.cuda else "host"}, share, refusal=_slow_to_fill(step))
+    refusal = _RENEWED if flags.has(step.first, "dataset_changes") else _slow_to_fill(step)
+    yield Change({"cache": "device" if step.cuda else "host"}, share, refusal=refusal)
     if step.cuda:
         yield Change({"cache": "host"}, share, ("cache", "device", "failed"))
 
@@ -130,7 +132,8 @@ def _input(step: Step) -> Iterator[Change]:
     count = min(_MOST_WORKERS, most, max(4, 2 * row["workers"], 3 * int(step.workers_needed or 1)))
     is_short = (row["epoch_samples"] or math.inf) / row["samples_per_s"] < _SHORT_EPOCH_SECONDS
     if count != row["workers"]:
-        extras = {name: True for name, helps in (("pin_memory", step.cuda), ("persistent_workers", is_short)) if helps}
+        helps = {"pin_memory": step.cuda, "persistent_workers": is_short and "persistent_workers" not in step.inert}
+        extras = {name: True for name in helps if helps[name]}
         yield Change({"workers": count} | extras, share)
     if step.cuda and row["workers"]:
         on_card = {"gpu_images": True, "pin_memory": True}  # the thread that pins is the one that works ahead

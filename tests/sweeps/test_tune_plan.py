@@ -165,6 +165,13 @@ def test_a_cache_is_costed_by_the_dataset_and_names_the_budget_that_allows_it(tm
     assert Played(tmp_path / "longer", changes=lambda _: large, budget_seconds=540).recipe.settings["cache"] == "device"
 
 
+def test_what_would_not_outlast_an_epoch_is_not_tried(tmp_path):
+    renewed = {"flags": "dataset_changes", "inert_axes": "persistent_workers", "epoch_samples": 1000}
+    played = Played(tmp_path, changes=lambda _: renewed)
+    assert "changes its dataset in each epoch" in played.reasons["cache"]
+    assert "workers" in played.recipe.settings and not {"cache", "persistent_workers"} & set(played.recipe.settings)
+
+
 def test_no_trial_is_spent_on_a_lever_with_nothing_to_act_on(tmp_path):
     inert = {"fused_optimizer", "channels_last", "cudnn_benchmark"}
     for name, axes in (("all", set()), ("some", inert)):

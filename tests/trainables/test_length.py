@@ -405,3 +405,33 @@ for at, batch in enumerate(batches):
 """
     outcome = script(STEP + code, measure={"min_seconds": 0.6, "max_seconds": 0.6})
     assert_figures(outcome, epoch_samples=4000, accumulate=4, global_batch=16, samples_per_s=200)
+
+
+RENEWALS = {
+    "nothing": ("pass", ""),
+    "new rows": ("data.rows = torch.rand(len(data), 4)", "cache persistent_workers"),
+    "rows shuffled in place": ("numpy.random.shuffle(data.rows.numpy())", "cache persistent_workers"),
+    "a setting": ("data.scale = epoch", "cache persistent_workers"),
+    "a setting, once": ("data.scale = min(epoch, 1)", ""),
+    "a new dataset": ("batches = DataLoader(Rows(), 4)", "cache persistent_workers"),
+    "a new loader": ("batches = DataLoader(data, 4)", "persistent_workers"),
+}
+
+
+@pytest.mark.parametrize(("name", "samples"), [*((name, 4000) for name in RENEWALS), ("new rows", 40)])
+def test_a_tuning_learns_what_each_epoch_makes_anew(script, name, samples):
+    code = f"""
+import numpy
+class Rows(torch.utils.data.Dataset):
+    def __init__(self): self.rows, self.scale = torch.rand({samples}, 4), 1
+    def __len__(self): return len(self.rows)
+    def __getitem__(self, at): return self.rows[at] * self.scale
+batches = DataLoader(data := Rows(), 4)
+for epoch in range(500):
+    {RENEWALS[name][0]}
+    for batch in batches: step(batch)
+"""
+    outcome = script(STEP + code, probe=True, job={"profile": True, "stays": True})
+    lost = ["cache"] * ("dataset_changes" in outcome.flags)
+    lost += {"persistent_workers"} & set(outcome.figures["inert_axes"].split(","))
+    assert lost == RENEWALS[name][1].split() and "probes_failed" not in outcome.flags

@@ -13,7 +13,7 @@ from scalesweep.trainables.hooks.patcher import Patches
 from scalesweep.trainables.live import loops
 from scalesweep.trainables.live.length import Length
 from scalesweep.trainables.live.run import Run
-from scalesweep.trainables.probes import leaps, periodic
+from scalesweep.trainables.probes import leaps, periodic, renewal
 from scalesweep.trainables.probes.periodic import Cycle, Test
 from scalesweep.trainables.probes.turns import OTHER, Lap, Shortcut, Turn
 from scalesweep.trainables.vocabulary.job import Report
@@ -35,10 +35,11 @@ class Occasional:
         """Make it when the window ends."""
         self._run, self._report, self._window_end = run, report, run.iterations.steps
         self._length, self._epochs = length, length.epochs_begun()
-        self._step = partial(Turn, run, False)
+        self._step, self._end = partial(Turn, run, False), partial(Turn, run, True)
         self._owed: Any = Counter()  # seconds for each step, by kind
         self._filling_s = 0.0
         self._of_steps: periodic.Readings = {}
+        self._lost: list[set[str]] = []  # at each epoch's end, the levers whose work would not have lasted
 
     def shares(self, can_end_epochs: bool) -> Iterator[dict[str, Any] | None]:
         """A step's share of each kind that the window has no figure for, and a length that only laps show."""
@@ -54,7 +55,10 @@ class Occasional:
         epoch, window, step_s = figures["epoch_steps"], figures["window_steps"], figures["step_ms"] / 1000
         if can_end_epochs:
             if epoch and (is_filling or is_cold or not figures["whole_epochs"]):
-                yield from self._after_epochs(figures, partial(Turn, self._run, True), figures["whole_epochs"])
+                yield from self._after_epochs(figures, self._end, figures["whole_epochs"])
+            if epoch and renewal.matters(self._run):
+                yield self._found(figures)
+                yield (yield from self._renewed(figures))
         elif (loop := self._length.epochs_loop()) and leaps.source(loop) and window < 2 * epoch:
             shortcut = partial(Shortcut, self._run, self._length.leave, step_s)
             yield from self._after_epochs(figures, shortcut, self._window_end % epoch < window)
@@ -82,11 +86,22 @@ class Occasional:
             is_in_window = (cycle.ago - since) % cycle.length < window
             self._owe(seconds, cycle.length, has_other=not is_in_window)
 
+    def _epochs_to_come(self, figures: dict[str, Any]) -> float:
+        epoch = figures["epoch_steps"]
+        return float(figures.get("run_steps", math.inf) / epoch - self._run.iterations.steps // epoch)
+
+    def _renewed(self, figures: dict[str, Any]) -> Generator[None, None, dict[str, Any]]:
+        """It takes two epochs' ends to show that a change comes at each."""
+        while len(self._lost) < 2 and all(self._lost) and self._epochs_to_come(figures) > 1:
+            yield from self._turn(self._end)
+        lost = set.intersection(*self._lost or [set()])
+        self._report.flags += ["dataset_changes"] * ("cache" in lost)
+        return {"inert_axes": ",".join([*filter(None, [figures["inert_axes"]]), *lost - {"cache"}])}
+
     def _after_epochs(self, figures: dict[str, Any], end: Callable[[], Turn], is_in_window: bool) -> Iterator[None]:
         """The first is cold, and what does not come again has no known period."""
         epoch, has_other = figures["epoch_steps"], not is_in_window
-        to_come = figures.get("run_steps", math.inf) / epoch - self._run.iterations.steps // epoch
-        if to_come <= 1:  # ending the last would end the script
+        if (to_come := self._epochs_to_come(figures)) <= 1:  # ending the last would end the script
             return
         first = yield from self._turn(end)
         tests, cold = self._of_epochs(first), _beyond(first.seconds, Counter())
@@ -148,8 +163,10 @@ class Occasional:
         self._owed.update({kind: each / steps for kind, each in seconds.items() if has_other or kind != OTHER})
 
     def _turn(self, make: Callable[[], Kind], outcomes: periodic.Outcomes | None = None) -> Generator[None, None, Kind]:
+        before = renewal.Renewal(self._run) if make is self._end and renewal.matters(self._run) else None
         with self._impatiently():
             yield from (turn := make()).take(outcomes)
+        self._lost += [before.found()] if before else []
         return turn
 
     @contextlib.contextmanager
