@@ -103,7 +103,9 @@ def _loss(recipe: Recipe) -> str:
 def _startup(recipe: Recipe) -> str:
     added, first = recipe.startup_added_s or 0, recipe.first_startup_added_s or 0
     text = f"{added:.1f} s longer, paid back after {recipe.payback_steps:,} steps." if added >= 0.05 else "No longer."
-    return text + (f" With cold caches, as at the first start, about {first:.0f} s longer." if first > added + 3 else "")
+    return text + (
+        f" With cold caches, as at the first start, about {first:.0f} s longer." if first > added + 3 else ""
+    )
 
 
 def rejected(recipe: Recipe) -> pd.DataFrame:

@@ -145,7 +145,7 @@ def _flags(trials: pd.DataFrame, points: pd.DataFrame) -> pd.Series:
     raised = {
         "unsteady": _unsteady(ok.obj, points),
         "slow_host": points["slow_host"].notna(),
-        "single_repeat": points["repeats"] == 1,
+        "single_repeat": (points["repeats"] == 1) & ok["purpose"].count().reindex(points.index).eq(0),
         "some_repeats_failed": (trials["order"].between(1, 3).groupby(trials["key"]).any()) & (points["repeats"] > 0),
         "mixed_versions": (ok[["torch", "driver"]].nunique() > 1).any(axis=1),
     }

@@ -44,7 +44,7 @@ class Pairs:
         """
         started_s, later = 0.0, list[float]()
         for stage in self._stages[1:]:
-            compiles = "compile" in stage.added
+            compiles = stage.added.get("compile")
             if has_compiled and compiles:
                 continue
             later.append(added_s(stage.row, self._plain.row) * (_WARM if compiles else 1))
@@ -154,7 +154,7 @@ class Pairs:
         recipe.samples_per_s_before, recipe.samples_per_s, recipe.step_gain = before, after, after / before
         recipe.startup_added_s = self.added_s()
         looks = [added_s(each.row, first) for each in self._stages[1:]]
-        compiling_s = sum(added_s(each.row, first) for each in self._stages if "compile" in each.added)
+        compiling_s = sum(added_s(each.row, first) for each in self._stages if each.added.get("compile"))
         recipe.first_startup_added_s = max(recipe.startup_added_s + (1 - _WARM) * compiling_s, *looks)
         whole = whole_rate({**first, "samples_per_s": before}, first)
         saved_s = self.rows[0][1]["global_batch"] / whole * (1 - 1 / recipe.gain)

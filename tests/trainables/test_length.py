@@ -289,6 +289,55 @@ def test_a_frameworks_validation_is_timed_whenever_it_comes(script, name, option
     assert_figures(outcome, run_steps=5000, validation_ms=200 * 20 / period)
 
 
+COUNTING_BATCHES = {
+    "Ignite": """
+from ignite.engine import Events, create_supervised_evaluator, create_supervised_trainer
+rows = DataLoader(TensorDataset(torch.rand(4000, 4), torch.rand(4000)), 4)
+held_out = DataLoader(TensorDataset(torch.rand(800, 4), torch.rand(800)), 4)
+engine = create_supervised_trainer(model, optimizer, lambda y, _: y.mean(), gradient_accumulation_steps={passes})
+evaluator = create_supervised_evaluator(model)
+engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(held_out))
+engine.load_state_dict(dict(epoch={done}, epoch_length=1000, max_epochs=5))
+engine.run(rows)
+""",
+    "MMEngine": """
+from mmengine.evaluator import BaseMetric
+from mmengine.model import BaseModel
+from mmengine.runner import Runner
+class Model(BaseModel):
+    def __init__(self):
+        super().__init__()
+        self.net = model
+    def forward(self, x, mode):
+        return {{"loss": self.net(x).mean()}} if mode == "loss" else self.net(x)
+class Nothing(BaseMetric):
+    process = compute_metrics = lambda *_, **__: {{}}
+rows, held_out = (DataLoader([[torch.rand(4)]] * count, 4) for count in (4000, 800))
+wrapper = dict(optimizer=dict(type="SGD", lr=0.01), accumulative_counts={passes})
+runner = Runner(
+    Model(), "out", rows, held_out, train_cfg=dict(by_epoch=True, max_epochs=5), optim_wrapper=wrapper,
+    val_cfg={{}}, val_evaluator=[Nothing()], log_level="ERROR",
+)
+runner.train_loop._epoch, runner.train_loop._iter = {done}, {done} * 1000
+runner.train()
+""",
+}
+
+
+@pytest.mark.parametrize(("passes", "done"), [(1, 0), (2, 1)])
+@pytest.mark.parametrize("name", COUNTING_BATCHES)
+def test_a_framework_that_counts_batches_gives_the_steps_that_are_left(script, name, passes, done):
+    outcome = script(STEP + COUNTING_BATCHES[name].format(passes=passes, done=done), **DIAGNOSED)
+    assert outcome.figures["run_steps"] == (5 - done) * 1000 / passes
+    assert_figures(outcome, validation_ms=200 * 20 / 1000 * passes)
+
+
+def test_the_loop_that_is_named_has_more_than_one_turn(script, tmp_path):
+    outcome = script(STEP + "for trial in range(1):\n for epoch in range(epochs):\n  for x in batches: step(x)")
+    file, line = outcome.figures["length_source"].removeprefix("the loop at ").split(":")
+    assert "for epoch" in (tmp_path / file).read_text().splitlines()[int(line) - 1]
+
+
 def test_a_callback_is_followed_from_a_loop_whose_lines_were_traced_before(script):
     code = """
 def after_step(at):

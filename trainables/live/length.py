@@ -41,6 +41,7 @@ class Length:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._early: float | None = None
+        self._early_batches = math.nan  # that a framework had begun
         self._outer: tuple[_Loop, int] | None = None  # the loop of epochs, and its index at the early step
         self._gaps: dict[ast.AST, int] = {}  # of the comparisons that end a loop, at the early step
         self._rounds = 1  # of the loops around one that counts, which stand for epochs where no loader shows them
@@ -49,6 +50,8 @@ class Length:
         run.after_step[_EARLY_STEP].append(self._note)
 
     def _note(self) -> None:
+        with contextlib.suppress(Exception):
+            self._early_batches = _batches()[0]
         with contextlib.suppress(Exception):
             for loop in (nest := list(_loops())):
                 for node in (each for test in loops.exits(loop.node) for each in ast.walk(test)):
@@ -94,6 +97,7 @@ class Length:
     def _found(self, epoch_steps: float | None) -> dict[str, Any]:
         for find in (
             _of_framework,
+            self._of_batches,
             lambda: _of_scheduler(self._run.iterations.steps),
             lambda: self._of_loops(epoch_steps),
         ):
@@ -106,17 +110,21 @@ class Length:
                     )
         return {}
 
+    def _of_batches(self) -> tuple[float, str]:
+        """A step may take several, and a resumed run does not begin at the first."""
+        (begun, total, source), steps = _batches(), self._run.iterations.steps
+        return steps + (total - begun) * (steps - _EARLY_STEP) // (begun - self._early_batches), source
+
     def _of_loops(self, epoch_steps: float | None) -> tuple[float, str]:
         first, *inner = nest = list(_loops())
-        source = self._source(first)
         if isinstance(first.node, ast.While) or loops.called(first.node.iter) == "count":
-            return self._broken_off(first), source
+            return self._broken_off(first), self._source(first)
         steps, rounds = self._to_the_end(nest, epoch_steps)
         end, sooner = min(steps, self._broken_off(first)), min(map(self._broken_off, inner), default=math.inf)
         if sooner < end - steps / rounds:  # its count may or may not start again in the next round
             raise Unknown
         self._rounds = rounds if end == steps and nest[-1].at() is not None else 1
-        return min(end, sooner), source
+        return min(end, sooner), self._source(next(each for each in nest if len(each.items()) > 1))
 
     def _to_the_end(self, nest: list[_Loop], epoch_steps: float | None) -> tuple[int, int]:
         """The steps if nothing breaks off, and how often the innermost loop is then run."""
@@ -176,6 +184,16 @@ def _of_framework() -> tuple[float, str]:
         return trainer.state.max_steps, "the Trainer"
     if trainer := loops.trainer(loops.LIGHTNING, "fit_loop"):
         return trainer.estimated_stepping_batches, "the Trainer"
+    raise Unknown
+
+
+def _batches() -> tuple[int, int, str]:
+    """Those begun and those in all, where a framework counts them in place of steps."""
+    if engine := loops.trainer(("ignite",), "state"):
+        state = engine.state
+        return state.iteration, state.max_iters or state.max_epochs * state.epoch_length, "the Engine"
+    if loop := loops.trainer(("mmengine",), "_max_iters"):
+        return loop.iter + 1, loop.max_iters, "the Runner"
     raise Unknown
 
 

@@ -48,6 +48,10 @@ class Turn:
             patches.around(Model, "enter")(_evaluated)
             if not run.iterations.evaluates_at_each_step():  # nor will the next turn's validation make it seem so
                 patches.set(run.iterations, "last_eval_step", run.iterations.last_eval_step)
+            engine, current = self._ends_epoch and loops.trainer(("ignite",), "state"), run.iterations.current
+            if engine and current and engine.state.epoch_length == current.length:
+                patches.set(engine.state, "epoch_length", None)  # or it would only start its loader again
+                patches.set(engine, "_is_done", lambda _: False)  # which reckons with that length
             yield from self._until_over()
         clock.wait(clock.mark())
         for pause in run.iterations.pauses if not self._is_due else ():
