@@ -138,6 +138,30 @@ def test_or_after_a_long_epoch_without_a_loader(script, name, period):
     assert outcome.figures["run_steps"] == 99_000 and "probes_failed" not in outcome.flags
 
 
+FETCHES = {
+    "that starts again when it ends": (
+        400,
+        "def once():\n global it\n for at in range(1000):\n  try: x = next(it)\n"
+        "  except StopIteration: x = next(it := iter(batches))\n  step(x)",
+    ),
+    "that must not end": (4000, "def once():\n it = iter(batches)\n for at in range(len(batches)): step(next(it))"),
+}
+
+
+@pytest.mark.parametrize("name", FETCHES)
+def test_or_after_an_epoch_that_counts_its_steps_beside_a_loader(script, name):
+    code = f"it = iter(batches := loader(4, {FETCHES[name][0]}))\n{FETCHES[name][1]}"
+    code += EPOCHS.format(period=1, workers=0).replace("for batch in batches:\n        step(batch)", "once()")
+    outcome = script(STEP + code, probe=True, job={"profile": True, "stays": True})
+    assert_figures(outcome, validation_ms=10, checkpoint_ms=3, between_epochs_ms=5, epoch_samples=4000, run_steps=7000)
+    assert not {"probes_failed", "dataset_changes"} & set(outcome.flags)
+
+
+def test_a_few_steps_in_a_loop_of_their_own_are_no_epoch(script):
+    outcome = script(STEP + "it = iter(batches)\nfor at in range(150):\n for turn in range(5): step(next(it))")
+    assert (outcome.figures["run_steps"], outcome.figures["epoch_samples"]) == (750, 4000)
+
+
 def test_unless_its_period_is_not_known(script):
     code = EPOCHS.format(period=1, workers=0).replace("epoch % 1 == 0", "epoch in (0, 3)")
     outcome = script(STEP + code, **DIAGNOSED)

@@ -19,6 +19,7 @@ from scalesweep.trainables.live.run import Run
 from scalesweep.trainables.training import origins
 
 _EARLY_STEP = 1  # reading the source takes time, which must fall in the warm-up
+_LEAST_EPOCH = 20  # steps. Beside a loader, a shorter loop is part of a step, as the turns of a critic are
 _OPTIONS = ("args", "cfg", "config", "FLAGS")
 _AROUND_A_STEP = (None, origins.OURS, origins.STANDARD, "torch", "accelerate")
 
@@ -44,7 +45,7 @@ class Length:
         self._early_batches = math.nan  # that a framework had begun
         self._outer: tuple[_Loop, int] | None = None  # the loop of epochs, and its index at the early step
         self._gaps: dict[ast.AST, int] = {}  # of the comparisons that end a loop, at the early step
-        self._rounds = 1  # of the loops around one that counts, which stand for epochs where no loader shows them
+        self._rounds = 1  # of the loops around one that counts, which are the epochs, whenever a loader may end
         self._known: dict[str, Any] = {}
         self._is_settled = False  # the loops no longer keep pace with the steps
         run.after_step[_EARLY_STEP].append(self._note)
@@ -81,7 +82,7 @@ class Length:
         return f"the loop at {origins.shown(loop.frame.f_code.co_filename, self._run.job.folder)}:{loop.node.lineno}"
 
     def epochs_loop(self) -> Any:
-        """The one that is run once in each epoch, where the loops alone show the epochs."""
+        """The one that is run once in each epoch, where it counts the steps itself."""
         return list(_loops())[-1].node if "epoch_steps" in self._known else None
 
     def leave(self) -> _Loop:
@@ -105,9 +106,8 @@ class Length:
                 steps, source = find()
                 if 0 < steps < math.inf:
                     found = {"run_steps": float(steps), "length_source": source}
-                    return found | (
-                        {"epoch_steps": steps / self._rounds} if self._rounds > 1 and not epoch_steps else {}
-                    )
+                    are_epochs = self._rounds > 1 and steps / self._rounds >= min(epoch_steps or 0, _LEAST_EPOCH)
+                    return found | ({"epoch_steps": steps / self._rounds} if are_epochs else {})
         return {}
 
     def _of_batches(self) -> tuple[float, str]:

@@ -67,7 +67,7 @@ def _findings(
         report.profile["gains"] |= yield from experiments.measure(run, figures, cures)
     if (collector or run.job.settings["background_saves"]) and occasional.may_come(run):
         yield {}
-        yield from unseen.shares(can_end_epochs=replay is not None)
+        yield from unseen.shares(has_loader=replay is not None)
         if collector:
             lines.place_pauses(run, report.profile)
         yield {}

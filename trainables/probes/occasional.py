@@ -35,15 +35,24 @@ class Occasional:
         """Make it when the window ends."""
         self._run, self._report, self._window_end = run, report, run.iterations.steps
         self._length, self._epochs = length, length.epochs_begun()
-        self._step, self._end = partial(Turn, run, False), partial(Turn, run, True)
+        self._step = partial(Turn, run, False)
+        self._end: Callable[[], Turn] = partial(Turn, run, True)  # of an epoch
         self._owed: Any = Counter()  # seconds for each step, by kind
         self._filling_s = 0.0
         self._of_steps: periodic.Readings = {}
         self._lost: list[set[str]] = []  # at each epoch's end, the levers whose work would not have lasted
 
-    def shares(self, can_end_epochs: bool) -> Iterator[dict[str, Any] | None]:
+    def shares(self, has_loader: bool) -> Iterator[dict[str, Any] | None]:
         """A step's share of each kind that the window has no figure for, and a length that only laps show."""
-        figures = dict(self._report.figures)
+        figures, can_end_epochs = dict(self._report.figures), has_loader
+        epoch, window, step_s = figures["epoch_steps"], figures["window_steps"], figures["step_ms"] / 1000
+        is_in_window = figures["whole_epochs"]
+        if loop := self._length.epochs_loop():  # its loader, if any, may end at other times
+            self._end, can_end_epochs = (
+                partial(Shortcut, self._run, self._length.leave, step_s),
+                bool(leaps.source(loop)),
+            )
+            figures["whole_epochs"], is_in_window = window >= 2 * epoch, self._window_end % epoch < window
         is_filling = self._run.training.tally.cold_passes > 1 and not figures.get("validation_ms")
         # A first validation also loads kernels and fills the dataset's own caches. A short one is mostly that.
         is_first = figures.get("validations") == 1 and figures["validation_s"] < _SHORT_VALIDATION_SECONDS
@@ -52,19 +61,13 @@ class Occasional:
             yield from self._every_few_steps(figures)
         self._owed["validation"] /= usual_epochs
         yield self._found(figures)
-        epoch, window, step_s = figures["epoch_steps"], figures["window_steps"], figures["step_ms"] / 1000
-        if can_end_epochs:
-            if epoch and (is_filling or is_cold or not figures["whole_epochs"]):
-                yield from self._after_epochs(figures, self._end, figures["whole_epochs"])
-            if epoch and renewal.matters(self._run):
-                yield self._found(figures)
-                yield (yield from self._renewed(figures))
-        elif (loop := self._length.epochs_loop()) and leaps.source(loop) and window < 2 * epoch:
-            shortcut = partial(Shortcut, self._run, self._length.leave, step_s)
-            yield from self._after_epochs(figures, shortcut, self._window_end % epoch < window)
-        elif self._window_end * step_s < self._epochs * _LONGEST_LAP_SECONDS:
+        if can_end_epochs and epoch and (is_filling or is_cold or not figures["whole_epochs"]):
+            yield from self._after_epochs(figures, is_in_window)
+        elif not has_loader and self._window_end * step_s < self._epochs * _LONGEST_LAP_SECONDS:
             yield from self._in_laps(figures)
         yield self._found(figures)
+        if has_loader and can_end_epochs and epoch and renewal.matters(self._run):
+            yield (yield from self._renewed(figures))
 
     def _found(self, figures: dict[str, Any]) -> dict[str, float]:
         found = {f"{kind}_ms": 1000 * each for kind, each in (+self._owed).items() if not figures.get(f"{kind}_ms")}
@@ -98,9 +101,9 @@ class Occasional:
         self._report.flags += ["dataset_changes"] * ("cache" in lost)
         return {"inert_axes": ",".join([*filter(None, [figures["inert_axes"]]), *lost - {"cache"}])}
 
-    def _after_epochs(self, figures: dict[str, Any], end: Callable[[], Turn], is_in_window: bool) -> Iterator[None]:
+    def _after_epochs(self, figures: dict[str, Any], is_in_window: bool) -> Iterator[None]:
         """The first is cold, and what does not come again has no known period."""
-        epoch, has_other = figures["epoch_steps"], not is_in_window
+        epoch, has_other, end = figures["epoch_steps"], not is_in_window, self._end
         if (to_come := self._epochs_to_come(figures)) <= 1:  # ending the last would end the script
             return
         first = yield from self._turn(end)
