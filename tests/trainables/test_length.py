@@ -64,7 +64,15 @@ LOOPS = {
     "an assignment": ("e = 0\nwhile (e := e + 1) < 9:\n for x in batches:\n  step(x)\n  assert e == 1", None),
     "patience": ("bad = 0\nfor n in range(900):\n step(torch.rand(4, 4))\n if n > 800 or bad > 3: break", None),
     "the clock": ("for n in range(900):\n step(torch.rand(4, 4))\n if time.time() < 0: break", None),
-    "phases": ("for e in range(9):\n for phase in ('train', 'val'):\n  for x in batches: step(x)", None),
+    "phases": (
+        "for e in range(9):\n for phase in ['train', 'val']:\n  for x in batches:\n   if phase == 'train': step(x)",
+        9000,
+    ),
+    "phases that all train": ("for e in range(9):\n for phase in ('train', 'val'):\n  for x in batches: step(x)", None),
+    "two phases that train": (
+        "for e in range(9):\n for part in ('a', 'b', 'val'):\n  for x in batches:\n   if part != 'val': step(x)",
+        None,
+    ),
     "a slice": ("for e in range(9):\n for x in itertools.islice(batches, 500): step(x)", None),
 }
 
@@ -508,3 +516,20 @@ for epoch in range(500):
     lost = ["cache"] * ("dataset_changes" in outcome.flags)
     lost += {"persistent_workers"} & set(outcome.figures["inert_axes"].split(","))
     assert lost == RENEWALS[name][1].split() and "probes_failed" not in outcome.flags
+
+
+def test_the_other_phase_of_an_epoch_is_its_validation(script):
+    code = """
+loaders = {"train": batches, "val": loader(4, 2000)}
+for epoch in range(epochs):
+    for phase in ["train", "val"]:
+        model.train(phase == "train")
+        for batch in loaders[phase]:
+            optimizer.zero_grad()
+            with torch.set_grad_enabled(phase == "train"):
+                loss = model(batch).mean()
+                if phase == "train":
+                    loss.backward()
+                    optimizer.step()
+"""
+    assert_figures(script(STEP + code, **DIAGNOSED), run_steps=7000, validation_ms=500 * 20 / 1000)

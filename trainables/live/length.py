@@ -37,6 +37,14 @@ class _Loop(NamedTuple):
         counter = target.elts[-1] if isinstance(target, ast.Tuple) else target
         return items.index(loops.value(counter, self.frame)) if isinstance(items, range) else None
 
+    def is_of_phases(self) -> bool:
+        """As in `for phase in ("train", "val")`, with the step under `if phase == "train"`. One turn has steps."""
+        with contextlib.suppress(Exception):
+            name, phases = self.node.target.id, self.items()
+            if isinstance(phases, list | tuple) and all(type(each) is str for each in phases):
+                return any(f"{name} == {each!r}" in loops.conditions(self.node, self.frame) for each in phases)
+        return False
+
 
 class Length:
     def __init__(self, run: Run) -> None:
@@ -209,7 +217,8 @@ def _of_scheduler(steps: int) -> tuple[float, str]:
 def _loops() -> Iterator[_Loop]:
     """The user's around the step, from the outermost in."""
     for frame in reversed(origins.stack()):
-        yield from (_Loop(frame, node) for node in loops.around(frame.f_code.co_filename, frame.f_lineno))
+        nest = (_Loop(frame, node) for node in loops.around(frame.f_code.co_filename, frame.f_lineno))
+        yield from (loop for loop in nest if not loop.is_of_phases())
 
 
 def _gap(node: Any, frame: FrameType) -> int | None:

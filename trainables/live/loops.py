@@ -46,6 +46,12 @@ def _holds(node: Any, line: int) -> bool:
     return hasattr(node, "lineno") and bool(node.lineno <= line <= node.end_lineno)
 
 
+def conditions(loop: ast.For | ast.While, frame: FrameType) -> list[str]:
+    """Of each `if` in it whose body the frame is in."""
+    tests = (each for each in ast.walk(loop) if isinstance(each, ast.If))
+    return [ast.unparse(each.test) for each in tests if any(_holds(line, frame.f_lineno) for line in each.body)]
+
+
 def exits(loop: ast.For | ast.While) -> list[ast.expr]:
     """The conditions on which it ends early. A mere switch, as for a dry run, is taken to be off."""
     found = [each for each in _exits(loop.body) if any(isinstance(x, ast.Compare | ast.Call) for x in ast.walk(each))]
