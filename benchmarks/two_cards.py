@@ -1,7 +1,7 @@
 """Does `predict --card` hold on the other card? python benchmarks/two_cards.py ONE OTHER [--measure FOLDER]
 
 Each is a folder of results by script, such as tuning.py writes, from one card. The scripts are compared as they are.
-With --measure, the scripts in that folder that OTHER lacks are first measured into it, on this machine's card.
+With --measure, those of ONE that OTHER lacks are first measured into it, from that folder, on this machine's card.
 """
 
 import argparse
@@ -22,11 +22,12 @@ def as_it_is(folder):
     return summary[summary["point"] == pd.read_parquet(folder / "trials.parquet")["point"].iloc[0]]
 
 
-def measure(folder, out):
+def measure(names, folder, out):
     out.mkdir(exist_ok=True)
     with ray.init(include_dashboard=False, log_to_driver=False, object_store_memory=2**28):
-        for name, script in (SCRIPTS | MODERN).items():
-            if (folder / script.folder).exists() and not (out / name).exists():
+        for name in names:
+            if not (out / name).exists():
+                script = (SCRIPTS | MODERN)[name]
                 sweep = {"name": name, "command": f"python {script.arguments()}", "repeats": 1}
                 with contextlib.chdir(folder / script.folder):
                     run(sweep | {"measure": {"max_seconds": 3}}, out / name, mlflow=f"sqlite:///{out}/mlflow.db")
@@ -38,9 +39,10 @@ parser.add_argument("other", type=Path)
 parser.add_argument("--measure", type=Path, metavar="FOLDER")
 options = parser.parse_args()
 one, other, rows = options.one, options.other.absolute(), {}
+names = sorted(each.parent.name for each in one.glob("*/trials.parquet"))
 if options.measure:
-    measure(options.measure.absolute(), other)
-for name in sorted(each.parent.name for each in one.glob("*/trials.parquet") if (other / each.parent.name).exists()):
+    measure(names, options.measure.absolute(), other)
+for name in (each for each in names if (other / each).exists()):
     measured = as_it_is(other / name).iloc[0]
     own, predicted = other_cards.forecast(as_it_is(one / name), {measured["card"]: None}, cards.table(), [1])[1].iloc
     rate = measured["samples_per_s"]

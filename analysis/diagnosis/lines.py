@@ -53,7 +53,7 @@ def _joined(*frames: pd.DataFrame) -> pd.DataFrame:
 def _waits(workers: pd.DataFrame, profile: Mapping[str, Any], trial: Mapping[str, Any]) -> pd.DataFrame:
     """The wait for batches goes to the workers' lines, as far as those kept the workers busy."""
     slowed_ms = trial["step_ms"] - (trial.get("replay_host_ms") or trial["step_ms"])  # busy workers also take cores
-    wait_ms = max(0.0, max(trial["wait_ms"], slowed_ms) - trial["restart_ms"])
+    wait_ms = max(0.0, max(trial["wait_ms"], slowed_ms - (trial.get("rare_ms") or 0)) - trial["restart_ms"])
     busy = workers[workers["part"] == Part.LOADING]
     fraction = busy["ms"] / workers["ms"].sum()
     worked_ms = trial["step_ms"] * (trial["workers"] if fills_the_cores(trial) else 1)

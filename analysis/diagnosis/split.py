@@ -45,7 +45,9 @@ def _parts(trials: pd.DataFrame) -> pd.DataFrame:
     least = (step - trials["wait_ms"] - trials["restart_ms"]).where(unaided, 0)
     # On a CPU no queued kernel can hide the wait, so input costs no less than that either.
     fed = np.minimum(np.maximum(replayed, least), step - trials["wait_ms"].where(on_cpu, 0))
-    placed = fed * np.minimum(trials["replay_device_ms"] / replayed, 1)
+    # The replay met none of the rare long steps, which are the script's own work.
+    rare = np.minimum(trials["rare_ms"].fillna(0), step - trials["wait_ms"] - trials["restart_ms"] - fed).clip(lower=0)
+    fed, placed = fed + rare, fed * np.minimum(trials["replay_device_ms"] / replayed, 1) + rare
 
     # Batches that come from no DataLoader cannot be replayed, so making and moving them is part of the host's time.
     own_batches = replayed.isna() & kernels.notna()

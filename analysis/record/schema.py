@@ -34,6 +34,7 @@ FIGURES: Columns = {
     "step_ms": (float, "mean step, with its share of epoch restarts"),
     "wait_ms": (float, "mean time a step spent fetching batches"),
     "restart_ms": (float, "the part of `step_ms` that is epoch restarts"),
+    "rare_ms": (float, "the part of `step_ms` that is a few long steps, as where the script logs or ends an epoch"),
     "epoch_samples": (float, "samples in an epoch, where known"),
     "warmup_s": (float, "time in warm-up steps"),
     "run_steps": (float, "that the script would take to its end, where its framework, scheduler or loops show it"),

@@ -44,12 +44,13 @@ def kernel_ratio(operators: Operators, kernels_s: float, measured: Card, other: 
 def _ready_s(point: Any, ready_s: float, ratio: Range, launches: int) -> Range:
     """A host that leaves the card idle for long is running beside it, and hides some growth of the kernels."""
     kernels = point["compute_ms"] / 1000
-    rest = max(0, ready_s - kernels)
-    beside = min(1, 2 * number(point, "host_ms") / 1000 / ready_s)
+    rare = min(number(point, "rare_ms"), number(point, "host_ms")) / 1000  # which no kernels run beside
+    rest, usual_s = max(0, ready_s - kernels), ready_s - rare
+    beside = min(1, 2 * (number(point, "host_ms") / 1000 - rare) / usual_s)
 
     def step(factor: float, overlap: float) -> float:
         in_turn = rest + factor * kernels
-        return float(in_turn + overlap * (max(ready_s, factor * kernels) - in_turn))
+        return float(in_turn + overlap * (max(usual_s, factor * kernels) + rare - in_turn))
 
     ends = [step(factor, overlap) for factor in ratio for overlap in (0, min(1, 2 * beside))]
     launching = min(ready_s, launches * _LAUNCH_S * (not number(point, "cuda_graphs")))

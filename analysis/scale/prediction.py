@@ -40,7 +40,8 @@ def _step_of(point: Any) -> Step:
         buckets = usual_buckets(point["gradient_mib"] * MIB, ready / passes)
     core_s = number(point, "busy_cores") * seconds or number(point, "load_cpu_ms") / 1000
     step = Step(ready, buckets, core_seconds=core_s, norm_exchanges=int(2 * passes * number(point, "synced_norms")))
-    if workers and input_s > 0.1 * seconds:
+    waits = number(point, "wait_ms", math.inf) - number(point, "restart_ms") > 0.05 * point["step_ms"]
+    if workers and waits and input_s > 0.1 * seconds:  # else it is restarts, or work that the loader causes elsewhere
         return replace(step, loader=seconds)
     return replace(step, serial_input=input_s, loader=min(seconds, loading_s / workers) if workers else 0)
 

@@ -67,6 +67,14 @@ def test_only_the_limit_that_the_step_meets_matters(point, card, step_ms, limit)
     assert row.predicted and row.samples_per_s_low <= row.samples_per_s <= row.samples_per_s_high
 
 
+@pytest.mark.parametrize(("more", "parts"), [({"rare_ms": 50}, (0, 50)), ({}, (50, 0)), ({"restart_ms": 50}, (50, 0))])
+def test_time_in_which_no_batch_is_awaited_hides_no_slower_kernels(more, parts):
+    """Rare long steps are the host's. The rest of what a replay saves is input, but not the loader's pace."""
+    point = [row | {"wait_ms": 0.0} | more for row in step(PRODUCTS, waits=50, workers=4)]
+    assert tuple(made_up.summary(point).iloc[0][["input_ms", "host_ms"]]) == pytest.approx(parts)
+    assert 32_000 / rows(point, card="slow")["samples_per_s"].item() == pytest.approx(1000 + 50)
+
+
 def test_the_run_keeps_its_samples_and_each_gpu_is_paid_for():
     found = rows(step(PRODUCTS, startup_s=10), card="fast", gpus=[1, 2], length=Length(steps=1000), links="nvlink")
     assert list(found["run_s"]) == pytest.approx([60, 35.5], rel=0.01)

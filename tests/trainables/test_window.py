@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scalesweep.trainables.timing.window import Rhythm, Steps, estimate, refilled, warm_up
+from scalesweep.trainables.timing.window import Rhythm, Steps, estimate, rare_share, refilled, warm_up
 
 
 def steps(seconds, wait=None, first=None):
@@ -79,3 +79,9 @@ def test_the_margin_holds_for_correlated_steps():
         window = estimate(steps(1 + 0.3 * noise), 2, Rhythm(), False, False)
         covered += abs(window.step_s - 1) <= window.margin * window.step_s
     assert 0.91 <= covered / 300 <= 0.98
+
+
+@pytest.mark.parametrize(("period", "waited", "share"), [(400, 0, 600 / 400), (400, 600, 0), (10, 0, 0)])
+def test_only_long_steps_of_the_scripts_own_that_a_replay_would_miss_are_rare(period, waited, share):
+    is_long = np.arange(800) % period == 7
+    assert rare_share(steps(5 + 600 * is_long, waited * is_long), np.arange(800)) == share

@@ -9,6 +9,7 @@ from scalesweep.trainables.timing.messages import Rhythm
 
 # Student's t at 97.5% for 3 to 10 blocks.
 _T = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365, 9: 2.306, 10: 2.262}
+_RARE = 0.02  # of the steps
 _REFILL_ROUNDS = 2  # a DataLoader's usual prefetch
 
 
@@ -186,6 +187,13 @@ def restart_share(steps: Steps, inner: np.ndarray, rhythm: Rhythm) -> float:
     # The first round's loading is inside that delay, and nothing is loaded during the last round.
     last_round = (math.ceil(rhythm.epoch) - 1) % max(rhythm.round, 1) + 1
     return max(0.0, float(delay) - last_round * idle) / rhythm.epoch
+
+
+def rare_share(steps: Steps, index: np.ndarray) -> float:
+    """What each of these steps holds of a few long ones, which a short replay would not meet."""
+    busy = steps.busy[index]
+    is_long = busy > 4 * (usual := np.median(busy))
+    return float((busy[is_long] - usual).sum() / len(busy)) if is_long.mean() < _RARE else 0.0
 
 
 def pause_share(pauses: dict[int, float], steps: Steps, epoch: float | None) -> float | None:
