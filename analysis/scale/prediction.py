@@ -33,7 +33,7 @@ def number(point: Any, name: str, otherwise: float = 0) -> float:
 def _step_of(point: Any) -> Step:
     seconds, input_s = point["step_ms"] / 1000, number(point, "input_ms") / 1000
     ready, passes, workers = seconds - input_s, number(point, "accumulate", 1), number(point, "workers")
-    loading_s = number(point, "load_ms") / 1000
+    loading_s = 0 if number(point, "gpu_images") else number(point, "load_ms") / 1000
     if isinstance(point.get("buckets"), str):
         buckets = tuple((mib * MIB, ms / 1000) for mib, ms in json.loads(point["buckets"]))
     else:

@@ -75,6 +75,12 @@ def test_time_in_which_no_batch_is_awaited_hides_no_slower_kernels(more, parts):
     assert 32_000 / rows(point, card="slow")["samples_per_s"].item() == pytest.approx(1000 + 50)
 
 
+@pytest.mark.parametrize(("gpu_images", "step_ms"), [(False, 90), (True, 50)])
+def test_decoding_holds_a_faster_card_back_only_where_the_workers_do_it(gpu_images, step_ms):
+    point = step(PRODUCTS, workers=4, load_ms=360, load_cpu_ms=360, gpu_images=gpu_images)
+    assert 32_000 / rows(point, card="fast")["samples_per_s"].item() == pytest.approx(step_ms)
+
+
 def test_the_run_keeps_its_samples_and_each_gpu_is_paid_for():
     found = rows(step(PRODUCTS, startup_s=10), card="fast", gpus=[1, 2], length=Length(steps=1000), links="nvlink")
     assert list(found["run_s"]) == pytest.approx([60, 35.5], rel=0.01)
