@@ -48,10 +48,8 @@ class Occasional:
         epoch, window, step_s = figures["epoch_steps"], figures["window_steps"], figures["step_ms"] / 1000
         is_in_window = figures["whole_epochs"]
         if loop := self._length.epochs_loop():  # its loader, if any, may end at other times
-            self._end, can_end_epochs = (
-                partial(Shortcut, self._run, self._length.leave, step_s),
-                bool(leaps.source(loop)),
-            )
+            self._end = partial(Shortcut, self._run, self._length.leave, step_s)
+            can_end_epochs = bool(leaps.source(loop))
             figures["whole_epochs"], is_in_window = window >= 2 * epoch, self._window_end % epoch < window
         is_filling = self._run.training.tally.cold_passes > 1 and not figures.get("validation_ms")
         # A first validation also loads kernels and fills the dataset's own caches. A short one is mostly that.
