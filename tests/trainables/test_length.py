@@ -317,8 +317,9 @@ transformers.Trainer(Model(), options, train_dataset=rows, eval_dataset=rows[:80
     ],
 )
 def test_a_frameworks_validation_is_timed_whenever_it_comes(script, name, options, period):
-    outcome = script(FRAMEWORKS[name].format(options), **DIAGNOSED)
+    outcome = script(FRAMEWORKS[name].format(options), probe=True, job={"profile": True, "stays": True})
     assert_figures(outcome, run_steps=5000, validation_ms=200 * 20 / period)
+    assert "dataset_changes" not in outcome.flags and "persistent_workers" not in outcome.figures["inert_axes"]
 
 
 COUNTING_BATCHES = {
