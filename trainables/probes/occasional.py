@@ -83,7 +83,7 @@ class Occasional:
             if cycle.length > window / 2 and not (epoch and cycle.length > epoch and test.starts_again())
         }
         usual = Counter({OTHER: max(first.seconds[OTHER], second.seconds[OTHER])})
-        for cycle, seconds in (yield from self._brought_on(cycles, usual, self._step)).items():
+        for cycle, seconds in (yield from self._brought_on(cycles, usual, partial(self._turn, self._step))).items():
             is_in_window = (cycle.ago - since) % cycle.length < window
             self._owe(seconds, cycle.length, has_other=not is_in_window)
 
@@ -94,32 +94,32 @@ class Occasional:
     def _renewed(self, figures: dict[str, Any]) -> Generator[None, None, dict[str, Any]]:
         """It takes two epochs' ends to show that a change comes at each."""
         while len(self._lost) < 2 and all(self._lost) and self._epochs_to_come(figures) > 1:
-            yield from self._turn(self._end)
+            yield from self._end_epoch()
         lost = set.intersection(*self._lost or [set()])
         self._report.flags += ["dataset_changes"] * ("cache" in lost)
         return {"inert_axes": ",".join([*filter(None, [figures["inert_axes"]]), *lost - {"cache"}])}
 
     def _after_epochs(self, figures: dict[str, Any], is_in_window: bool) -> Iterator[None]:
         """The first is cold, and what does not come again has no known period."""
-        epoch, has_other, end = figures["epoch_steps"], not is_in_window, self._end
+        epoch, has_other = figures["epoch_steps"], not is_in_window
         if (to_come := self._epochs_to_come(figures)) <= 1:  # ending the last would end the script
             return
-        first = yield from self._turn(end)
+        first = yield from self._end_epoch()
         tests, cold = self._of_epochs(first), _beyond(first.seconds, Counter())
         if not (tests or cold):
             return
         if to_come <= 2:
             self._owe({} if tests or first.is_cold else cold, epoch, has_other)
             return
-        second = last = yield from self._turn(end, dict.fromkeys(tests))
+        second = last = yield from self._end_epoch(dict.fromkeys(tests))
         cycles = periodic.cycles(tests, second.readings)
         cycles = {test: cycle for test, cycle in cycles.items() if cycle.length > 1}
         if second.is_cold or not all(cycle.ago for cycle in cycles.values()):
-            last = yield from self._turn(end, dict.fromkeys(cycles, False))
+            last = yield from self._end_epoch(dict.fromkeys(cycles, False))
             self._filling_s += second.is_cold * (first.seconds["validation"] + second.seconds["validation"])
         again = {kind: last.seconds[kind] for kind in cold}
         self._owe(_beyond(again, Counter()), epoch, has_other)
-        for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, end)).items():
+        for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, self._end_epoch)).items():
             self._owe(seconds, cycle.length * epoch, has_other=not figures["whole_epochs"])
 
     def _in_laps(self, figures: dict[str, Any]) -> Iterator[dict[str, Any] | None]:
@@ -136,7 +136,7 @@ class Occasional:
         cycles = {test: cycle for test, cycle in cycles.items() if cycle.length > max(1, window / 2)}
         if not all(cycle.ago for cycle in cycles.values()):
             last = yield from self._turn(lap, dict.fromkeys(cycles, False))
-        for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, lap)).items():
+        for cycle, seconds in (yield from self._brought_on(cycles, last.seconds, partial(self._turn, lap))).items():
             self._owe(seconds, cycle.length * last.steps, has_other=(cycle.ago - since) % cycle.length >= window)
 
     def _of_epochs(self, turn: Turn) -> periodic.Readings:
@@ -144,18 +144,18 @@ class Occasional:
         return {each: read for each, read in turn.readings.items() if each not in self._of_steps and len(read) == 1}
 
     def _brought_on(
-        self, cycles: Mapping[Test, Cycle], usual: Any, make: Callable[[], Turn]
+        self, cycles: Mapping[Test, Cycle], usual: Any, take: Callable[[periodic.Outcomes], Generator[None, None, Turn]]
     ) -> Generator[None, None, dict[Cycle, dict[str, float]]]:
         """What the tests of each cycle add to a turn. All hold together first, since the first time is cold."""
         found: dict[Cycle, dict[str, float]] = {}
         if not cycles:
             return found
-        cold = yield from self._turn(make, dict.fromkeys(cycles, True))
+        cold = yield from take(dict.fromkeys(cycles, True))
         for cycle in sorted(set(cycles.values())) if _beyond(cold.seconds, usual) else ():
             outcomes = {test: own == cycle for test, own in cycles.items()}
-            if (turn := (yield from self._turn(make, outcomes))).is_cold:
+            if (turn := (yield from take(outcomes))).is_cold:
                 self._filling_s += cold.seconds["validation"] + turn.seconds["validation"]
-                turn = yield from self._turn(make, outcomes)
+                turn = yield from take(outcomes)
             found[cycle] = _beyond(turn.seconds, usual)
         return found
 
@@ -164,10 +164,15 @@ class Occasional:
         self._owed.update({kind: each / steps for kind, each in seconds.items() if has_other or kind != OTHER})
 
     def _turn(self, make: Callable[[], Kind], outcomes: periodic.Outcomes | None = None) -> Generator[None, None, Kind]:
-        before = renewal.Renewal(self._run) if make is self._end and renewal.matters(self._run) else None
         with self._impatiently():
             yield from (turn := make()).take(outcomes)
-        self._lost += [before.found()] if before else []
+        return turn
+
+    def _end_epoch(self, outcomes: periodic.Outcomes | None = None) -> Generator[None, None, Turn]:
+        before = renewal.Renewal(self._run) if renewal.matters(self._run) else None
+        turn = yield from self._turn(self._end, outcomes)
+        if before:
+            self._lost.append(before.found())
         return turn
 
     @contextlib.contextmanager
