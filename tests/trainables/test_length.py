@@ -6,6 +6,7 @@ from support import assert_figures, assert_rate
 from support.applying import INFINITE
 
 DIAGNOSED = {"probe": True, "job": {"profile": True}}
+TUNED = {"probe": True, "job": {"profile": True, "stays": True}}
 STEP = """
 optimizer, batches, epochs = sgd(model := Net()), loader(4, 4000), 7
 def step(batch):
@@ -160,7 +161,7 @@ FETCHES = {
 def test_or_after_an_epoch_that_counts_its_steps_beside_a_loader(script, name):
     code = f"it = iter(batches := loader(4, {FETCHES[name][0]}))\n{FETCHES[name][1]}"
     code += EPOCHS.format(period=1, workers=0).replace("for batch in batches:\n        step(batch)", "once()")
-    outcome = script(STEP + code, probe=True, job={"profile": True, "stays": True})
+    outcome = script(STEP + code, **TUNED)
     assert_figures(outcome, validation_ms=10, checkpoint_ms=3, between_epochs_ms=5, epoch_samples=4000, run_steps=7000)
     assert not {"probes_failed", "dataset_changes"} & set(outcome.flags)
 
@@ -317,7 +318,7 @@ transformers.Trainer(Model(), options, train_dataset=rows, eval_dataset=rows[:80
     ],
 )
 def test_a_frameworks_validation_is_timed_whenever_it_comes(script, name, options, period):
-    outcome = script(FRAMEWORKS[name].format(options), probe=True, job={"profile": True, "stays": True})
+    outcome = script(FRAMEWORKS[name].format(options), **TUNED)
     assert_figures(outcome, run_steps=5000, validation_ms=200 * 20 / period)
     assert "dataset_changes" not in outcome.flags and "persistent_workers" not in outcome.figures["inert_axes"]
 
@@ -513,7 +514,7 @@ for epoch in range(500):
     {RENEWALS[name][0]}
     for batch in batches: step(batch)
 """
-    outcome = script(STEP + code, probe=True, job={"profile": True, "stays": True})
+    outcome = script(STEP + code, **TUNED)
     lost = ["cache"] * ("dataset_changes" in outcome.flags)
     lost += {"persistent_workers"} & set(outcome.figures["inert_axes"].split(","))
     assert lost == RENEWALS[name][1].split() and "probes_failed" not in outcome.flags

@@ -42,7 +42,8 @@ class _Loop(NamedTuple):
         with contextlib.suppress(Exception):
             name, phases = self.node.target.id, self.items()
             if isinstance(phases, list | tuple) and all(type(each) is str for each in phases):
-                return any(f"{name} == {each!r}" in loops.conditions(self.node, self.frame) for each in phases)
+                conditions = loops.conditions(self.node, self.frame)
+                return any(f"{name} == {each!r}" in conditions for each in phases)
         return False
 
 

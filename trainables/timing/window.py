@@ -9,6 +9,7 @@ from scalesweep.trainables.timing.messages import Rhythm
 
 # Student's t at 97.5% for 3 to 10 blocks.
 _T = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365, 9: 2.306, 10: 2.262}
+_LONG = 4  # times the median step
 _RARE = 0.02  # of the steps
 _REFILL_ROUNDS = 2  # a DataLoader's usual prefetch
 
@@ -166,7 +167,7 @@ def _period(busy: np.ndarray) -> int:
     """Of long steps that come regularly, as after each rollout, or at epochs that no loader shows. Else 1."""
     if len(busy) < 2:
         return 1
-    is_long = busy > max(4 * np.median(busy), 0.3 * np.sort(busy)[-2])
+    is_long = busy > max(_LONG * np.median(busy), 0.3 * np.sort(busy)[-2])
     if len(at := np.flatnonzero(is_long)) < 2 or busy[at].sum() < 0.1 * busy.sum():
         return 1
     period = int(np.bincount(np.diff(at)).argmax())
@@ -192,7 +193,7 @@ def restart_share(steps: Steps, inner: np.ndarray, rhythm: Rhythm) -> float:
 def rare_share(steps: Steps, index: np.ndarray) -> float:
     """What each of these steps holds of a few long ones, which a short replay would not meet."""
     busy = steps.busy[index]
-    is_long = busy > 4 * (usual := np.median(busy))
+    is_long = busy > _LONG * (usual := np.median(busy))
     return float((busy[is_long] - usual).sum() / len(busy)) if is_long.mean() < _RARE else 0.0
 
 
