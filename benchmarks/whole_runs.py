@@ -3,6 +3,7 @@
 OUT is what tuning.py has just written on this machine. A shortened run of each script is made under `apply` and as it
 is, by stopwatch, each with an empty compiler's cache. More plain runs, from other seeds, show how far its final figure
 moves by chance. Those run first, side by side, since they are not timed. OUT gets each run's lines, with their times.
+With --patched, the script with its recipe.patch runs in place of the plain one.
 """
 
 import argparse
@@ -44,6 +45,8 @@ RUNS = {  # meant to be long enough that Python's end, which no promise counts, 
     "cifar100": Short(Length(epochs=10), r"Accuracy: ([\d.]+)", until="Test set: Epoch: 10"),
     "pna": Short(Length(epochs=14), r"Test: ([\d.]+)", until="Epoch: 14"),
     "bert": Short(Length(epochs=1), r"'accuracy': ([\d.]+)", until="epoch 0:"),
+    "lora": Short(Length(epochs=2), r"train_loss': '?([\d.]+)", "--num_epochs 2"),
+    "ddpm": Short(Length(epochs=2), r"loss: =([\d.]+)", until="epoch=2"),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -51,6 +54,7 @@ parser.add_argument("folder", type=Path)
 parser.add_argument("out", type=Path)
 parser.add_argument("scripts", nargs="*", default=RUNS)
 parser.add_argument("--seeds", type=int, default=3, help="of the plain script")
+parser.add_argument("--patched", action="store_true")
 options = parser.parse_intermixed_args()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would pass on ignoring it
 _, terminal = pty.openpty()  # cifar asks for its width
@@ -77,6 +81,15 @@ def train(name, seed, *launcher):
     return found[-1], seconds, "".join(line for line in lines if "scalesweep: " in line)
 
 
+def train_patched(name, patch):
+    folder = options.folder / (SCRIPTS | MODERN)[name].folder
+    subprocess.run(["git", "apply", patch], cwd=folder, check=True)
+    try:
+        return train(name, 1)
+    finally:
+        subprocess.run(["git", "apply", "--reverse", patch], cwd=folder, check=True)
+
+
 with ThreadPoolExecutor() as pool:
     seeded = {
         name: [pool.submit(train, name, seed) for seed in range(2, 1 + options.seeds)] for name in options.scripts
@@ -88,6 +101,10 @@ for name in options.scripts:
     promise(recipe, rows[0], rows, RUNS[name].length)
     applied, tuned_s, said = train(name, 1, sys.executable, "-m", "scalesweep.sweeps", "apply", out, "--")
     print(said, end="", flush=True)
+    if options.patched:
+        patched, patched_s, _ = train_patched(name, out / "recipe.patch")
+        print(f"{name}: {tuned_s:.1f} s under apply and {patched_s:.1f} s patched, ending at {applied} and {patched}")
+        continue
     plain, plain_s, _ = train(name, 1)
     print(
         f"{name}: tune said that {recipe.run_s_before or 0:.1f} s would become {recipe.run_s or 0:.1f} s; "
