@@ -34,7 +34,7 @@ for name in options.scripts:
             f"with {label(recipe['settings']) or 'nothing'}",
             flush=True,
         )
-        patched = pd.read_parquet(home / name / "trials.parquet").query("purpose == 'the patched script'")
+        patched = pd.read_parquet(home / name / "trials.parquet").query("purpose.str.contains('patched')")
         if refusal := recipe["patch"].get("refusal"):
             print(f"  no patch: {refusal}")
         elif len(patched):

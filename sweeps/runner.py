@@ -18,6 +18,7 @@ from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.largest import Largest
 from scalesweep.sweeps.planners.schedule import OUT_OF_TIME, FullGrid, Row, Schedule, Task
 from scalesweep.sweeps.planners.search import Search
+from scalesweep.sweeps.planners.trials import Trials
 from scalesweep.sweeps.planners.tune import Tune
 from scalesweep.sweeps.ray import cluster, shipping
 from scalesweep.sweeps.ray.dispatch import Dispatcher
@@ -136,7 +137,7 @@ def _measure(
 
     schedule: Schedule
     if sweep.tunes and runnable:
-        schedule = Tune(sweep, nodes.device, record.store.folder, settled, seconds_left)
+        schedule = Tune(Trials(sweep, settled, record.store.rows, seconds_left), nodes.device, record.store.folder)
         work = f"tuning for up to {sweep.budget_seconds:g} s"
     else:
         schedule = Largest(list(runnable), settled, plan)

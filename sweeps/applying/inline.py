@@ -25,7 +25,7 @@ def apply(path: str | os.PathLike[str], beside: Path) -> None:
     if file is None:
         raise InputError(f"There is no recipe at {places[0].absolute()}. Copy {RECIPE} there from `tune`'s results.")
     recipe = Recipe.parse(file.read_bytes(), str(file))
-    if RankSetup.VARIABLE in os.environ and RankSetup.inherited().job.guarded:
+    if RankSetup.VARIABLE in os.environ and (trial := RankSetup.inherited().job).guarded and not trial.adopts:
         return  # `tune` starts from the script as it is, and the `apply` command has a recipe of its own
     job = checks.job_of(recipe, str(file))
     checks.require_card(recipe)

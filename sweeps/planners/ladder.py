@@ -26,6 +26,7 @@ _AGAIN = 1.5  # a lever that gained nothing is tried again once the rest has bec
 # A lever that cuts one of these so far, and gains nothing, is hidden by another limit. The replay is the noisier.
 _HIDDEN = {"kernel_ms": 0.9, "replay_device_ms": 0.75, "busy_cores": 0.5}
 _OF_KERNELS = {"precision", "channels_last", "cudnn_benchmark"}  # if these lengthen them, no other limit is the cause
+_FAILURES = "skipped", "failed"
 _DISQUALIFYING = {
     "nonfinite_loss": "The loss overflowed, or became NaN.",
     "skipped_steps": "The gradients overflowed, so the scaler skipped over a tenth of the steps.",
@@ -74,7 +75,7 @@ class Ladder:
         self._sweep, self._device = sweep, device
         self._hidden: Stage | None = None  # its lever gains only once the next limit is lifted too
         self._again: dict[str, list[float]] = {}  # the rates of each stage that was measured again
-        self._looked: set[str] = set()
+        self._looked: dict[str, str] = {}  # each look's status, by its point
 
     def open(self) -> list[Candidate]:
         """Most promising first, except that those come late which need another start, or take long."""
@@ -156,7 +157,7 @@ class Ladder:
     def judge(self, candidate: Candidate, row: Row, again: Row | None) -> Stage | None:
         """The next stage, if its look was faster than the last stage before it, and `again` after it."""
         settings, before, rate = candidate.change.settings, candidate.on.row, self.stages[-1].row["samples_per_s"]
-        self._looked.add(candidate.point.id)
+        self._looked[candidate.point.id] = row["status"]
         raised = [reason for flag, reason in _DISQUALIFYING.items() if has(row, flag) and not has(before, flag)]
         if has(row, f"no_effect:{next(iter(settings))}"):
             raised.append("It has nothing to act on here.")
@@ -192,7 +193,14 @@ class Ladder:
         return max((at for at, stage in enumerate(self.stages) if said in stage.added), default=None)
 
     def reopen(self, candidate: Candidate) -> None:
-        self._looked.discard(candidate.point.id)
+        del self._looked[candidate.point.id]
+
+    def retry_failures(self) -> None:
+        """Of an earlier run. What they lacked may be there by now."""
+        self._looked = {point: status for point, status in self._looked.items() if status not in _FAILURES}
+        self.rejected |= {
+            name: replace(each, until=0) for name, each in self.rejected.items() if each.status in _FAILURES
+        }
 
     def keep(self, stage: Stage) -> None:
         self.stages.append(stage)

@@ -1,12 +1,13 @@
 """Proves a recipe's gain in fresh pairs of trials. The looks that chose it would flatter it, so none of them counts.
 
 The first pair starts the script anew, and records the losses that verify the recipe. So do the others, unless the
-script is slow to start: they then take turns in one process.
+script is slow to start: they then take turns in one process. If the patch would have no time for a start of its own,
+the recipe's first trial is of the patched script.
 """
 
 import math
 import statistics
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from scalesweep.analysis.stats import intervals, runs
@@ -22,6 +23,24 @@ _PAIRS, _MOST_PAIRS, _CLEAR = 3, 9, 1.1
 _PAUSES_MATTER = 0.1  # of the recipe's step
 _WARM = 1 / 3  # of a compilation's time, that it takes again
 _FOR_STARTS = 0.25  # of the budget, that the second and third pair may take
+_STARTED, _LIVE, _PATCHED = "pair", "live", "patched"  # how a trial's tag begins
+
+
+def begun(rows: Mapping[str, Row]) -> list[Row]:
+    """The first trial of each stored proof, the earliest first. One in which a trial failed has to be run again."""
+    faulty = " ".join(name for name, row in rows.items() if row["status"] not in ("ok", "timeout"))
+    found = [
+        row
+        for name, row in rows.items()
+        if row["status"] == "ok"
+        and name in (f"{row['point']}-{_tag(kind, row['point'])}0" for kind in (_STARTED, _PATCHED))
+        and not any(_tag(kind, row["point"]) in faulty for kind in (_STARTED, _LIVE))
+    ]
+    return sorted(found, key=lambda row: row["started_at_s"])
+
+
+def _tag(kind: str, recipe: str) -> str:
+    return f"{kind}-{recipe[:6]}-"
 
 
 class Pairs:
@@ -76,24 +95,34 @@ class Pairs:
         return max(0.0, float(first["trial_s"] - runs.trial_start_s(first) - 1.2 * stepping_s(first)))
 
     def _task(self, stage: Stage, number: int, live: bool = False, **more: Any) -> Task:
-        tag = f"{'live' if live else 'pair'}-{self._best.point.id[:6]}-"
-        purpose = f"pair {number + 1}, {self._trials.name(stage.point)}"
+        kind = _PATCHED if more.get("patched") else _LIVE if live else _STARTED
+        tag = _tag(kind, self._best.point.id)
+        purpose = f"pair {number + 1}, {self._trials.name(stage.point)}{', patched' * (kind == _PATCHED)}"
         return self._trials.timed(stage.point, number, tag, purpose, continues=live, **{"stays": live} | more)
 
-    def first(self) -> Generator[Task, Row, str | None]:
+    def _spare_s(self) -> float:
+        """Beside the proof and the patch."""
+        return self._trials.left_s() - MARGIN * self.least_s() - self.trial_s(self._best)
+
+    def must_patch(self, files: Mapping[str, bytes]) -> bool:
+        if self._task(self._best, 0).name in self._trials.rows:
+            return False
+        return self._task(self._best, 0, patched=files).name in self._trials.rows or self._spare_s() < 0
+
+    def first(self, patched: Mapping[str, bytes]) -> Generator[Task, Row, str | None]:
         """Returns why the recipe cannot be had, if its trial shows that."""
         run, verifier = self._trials.run, self._verifier
-        spare_s = self._trials.left_s() - MARGIN * self.least_s() - self.trial_s(self._best)  # beside the patch
-        probe = self._must_probe() or spare_s > self._probing_s() + self._switch_s() - self._switch_s(True)
+        probe = self._must_probe() or self._spare_s() > self._probing_s() + self._switch_s() - self._switch_s(True)
         # The second stays for the other pairs. What it has compiled it keeps, but a probe's profiler slows it for good.
         hosts = bool(self._best.point.settings["compile"]) and not probe
         of_plain = self._task(self._plain, 0, stays=not hosts, **verifier.wanted(self._plain.point))
         if hosts:
             yield from run(of_plain)
-        tuned = yield from run(self._task(self._best, 0, probe=probe, stays=hosts, **verifier.wanted(self._best.point)))
+        how = {"probe": probe, "stays": hosts, "patched": patched, **verifier.wanted(self._best.point)}
+        tuned = yield from run(self._task(self._best, 0, **how))
         if not tuned["samples_per_s"]:
             return str(tuned["error"])
-        self.rows.append(((yield from run(of_plain)), tuned))
+        self.rows = [((yield from run(of_plain)), tuned)]
         return None
 
     def rest(self) -> Generator[Task, Row, None]:

@@ -1,6 +1,7 @@
 """The trials of a tuning: those that are done, what another would cost, and the budget that none may overrun."""
 
-from collections.abc import Callable, Generator, Mapping
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from scalesweep.sweeps.config.spec import Sweep
 from scalesweep.sweeps.planners.schedule import Row, Task
 from scalesweep.trainables.vocabulary.axes import AXES, label, share_a_process
 
+LOOK = "try"  # the tag of a lever's first trial
 _END_SECONDS = 7  # for MLflow and the report
 _STOP_SECONDS, _STOP_SHARE = 5, 0.02  # to stop a trial with many workers; of the budget, if that is less
 _MOST_RESTARTS_SECONDS = 8  # a longer warm-up held something else, which is counted as start-up
@@ -21,12 +23,27 @@ class OutOfTime(Exception):
 
 
 class Trials:
-    def __init__(self, sweep: Sweep, done: Mapping[str, Row], seconds_left: Callable[[], float]) -> None:
-        self.sweep, self.base, self.rows = sweep, sweep.points[0], dict(done)
+    def __init__(
+        self, sweep: Sweep, done: Mapping[str, Row], stored: Mapping[str, Row], seconds_left: Callable[[], float]
+    ) -> None:
+        """`done` are those of the `stored` that need not run again."""
+        self.sweep, self.base, self.rows, self.stored = sweep, sweep.points[0], dict(done), dict(stored)
         self._seconds_left = seconds_left
         self._waiting: Point | None = None  # whose process is still there
+        self.replays: Row | None = None
+        looks = {name: row for name, row in stored.items() if name == f"{row['point']}-{LOOK}0" and name not in done}
+        self._failed = {name: row for name, row in looks.items() if row["status"] != "timeout"}
+
+    @contextlib.contextmanager
+    def replaying(self, goal: Row) -> Iterator[None]:
+        """On the way to this first trial of a stored proof, nothing new has time, and a look that failed stands."""
+        done, self.rows, self.replays = self.rows, self.rows | self._failed, goal
+        yield
+        self.rows, self.replays = done, None
 
     def left_s(self) -> float:
+        if self.replays:
+            return 0
         return self._seconds_left() - _END_SECONDS - min(_STOP_SECONDS, _STOP_SHARE * (self.sweep.budget_seconds or 0))
 
     def run(self, task: Task, needed_s: float = 0) -> Generator[Task, Row, Row]:

@@ -1,29 +1,29 @@
 """`scalesweep tune`: try what the diagnosis suggests, keep what is faster, then verify the recipe and prove its gain.
 
 The plan is a generator, which yields a task and is sent its row. A stored row is returned at once, so a second run
-replays the first and goes on where that stopped.
+replays the first as far as each proof, whatever its own budget, and goes on from there.
 """
 
 import contextlib
+import copy
 import math
 import statistics
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from scalesweep.analysis.diagnosis.flags import SEARCH, has
-from scalesweep.analysis.record import profiles
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.tuning import AS_IT_IS
 from scalesweep.analysis.report import digits
 from scalesweep.analysis.stats import runs
 from scalesweep.sweeps.config import freedom, target
 from scalesweep.sweeps.config.grid import Point
-from scalesweep.sweeps.config.spec import Sweep
-from scalesweep.sweeps.patching import patch
 from scalesweep.sweeps.planners.ladder import SLOWEST, Candidate, Ladder, Stage, averaged, whole_rate
-from scalesweep.sweeps.planners.pairs import MARGIN, PROVEN, Pairs
+from scalesweep.sweeps.planners.pairs import MARGIN, PROVEN, Pairs, begun
+from scalesweep.sweeps.planners.patched import Patcher
 from scalesweep.sweeps.planners.schedule import Row, Task
-from scalesweep.sweeps.planners.trials import OutOfTime, Trials, added_s, stepping_s
+from scalesweep.sweeps.planners.trials import LOOK, OutOfTime, Trials, added_s, stepping_s
 from scalesweep.sweeps.planners.verification import Verdict, Verifier
 from scalesweep.trainables.vocabulary.axes import label
 from scalesweep.trainables.vocabulary.job import ENOUGH
@@ -39,19 +39,19 @@ _HUNG, _HUNG_SECONDS = 8, 30  # a look at any other lever is ended after so many
 
 
 class Tune:
-    _ladder: Ladder  # these two, once the script has been measured
+    _ladder: Ladder  # these three, once the script has been measured
     _verifier: Verifier
+    _patcher: Patcher
 
-    def __init__(
-        self, sweep: Sweep, device: str, folder: Folder, done: Mapping[str, Row], seconds_left: Callable[[], float]
-    ) -> None:
+    def __init__(self, trials: Trials, device: str, folder: Folder) -> None:
         self.recipe: Recipe | None = None  # once the plan has ended, if the script ran
         self.patch: bytes | None = None
-        self._sweep, self._device, self._folder = sweep, device, folder
-        self._trials, self._length = Trials(sweep, done, seconds_left), runs.Length(sweep.epochs, sweep.steps)
+        self._trials, self._sweep, self._device, self._folder = trials, trials.sweep, device, folder
+        self._length = runs.Length(self._sweep.epochs, self._sweep.steps)
         self._left = 0
         self._unproven: dict[str, Stage] = {}  # they looked faster, by their settings' label
         self._proven: list[Stage] = []  # of the recipe so far
+        self._judged = {trials.base.id}  # points whose proof has ended
         self._plan = self._tune()
         self._task = next(self._plan, None)
 
@@ -86,14 +86,15 @@ class Tune:
         recipe.launch["avoid_hosts"] = list(self._sweep.avoid_hosts)
         recipe.samples_per_s = recipe.samples_per_s_before = first["samples_per_s"]
         self._ladder, self._verifier = Ladder(self._sweep, self._device, first), Verifier(trials, first, self._folder)
+        self._patcher = Patcher(trials, first, self._folder)
         if has(first, "nonfinite_loss"):
             recipe.cautions.append("The script's own loss is not finite, so no change could be verified.")
         else:
             yield from self._find(recipe)
         if recipe.settings and script.command:
-            recipe.patch = {"refusal": "There was no time to try it. The same command goes on from here."}
-            with contextlib.suppress(OutOfTime):
-                recipe.patch = yield from self._patch(recipe, first)
+            trial_s = Pairs(trials, self._verifier, self._proven).trial_s(best := self._proven[-1])
+            recipe.patch = yield from self._patcher.offer(recipe, best.point, trial_s)
+            self.patch = self._patcher.diff
         rejected = self._ladder.rejected.values()
         promise(recipe, first, trials.rows.values(), self._length)
         recipe.rejected[:0] = [{"settings": each.settings, "reason": each.reason} for each in rejected]
@@ -104,13 +105,14 @@ class Tune:
 
     def _find(self, recipe: Recipe) -> Generator[Task, Row, None]:
         """A proof may leave time for more, since its cost is first judged by a start that filled every cache."""
+        for goal in begun(self._trials.stored):
+            yield from self._replay(recipe, goal)
         ladder = self._ladder
-        judged = [ladder.stages[0].point.id]
+        ladder.retry_failures()
         try:
             yield from self._explore()
-            while (best := ladder.stages[-1].point.id) not in judged:
-                if (yield from self._prove(recipe)):
-                    judged.append(best)
+            while ladder.stages[-1].point.id not in self._judged:
+                yield from self._prove(recipe)
                 yield from self._explore()
         except OutOfTime:
             self._unproven |= {label(each.added): each for each in ladder.stages[1:]}
@@ -125,6 +127,15 @@ class Tune:
             dearest = max(row["trial_s"] or 0 for row in self._trials.rows.values())
             missing = len(untried) * dearest + (not recipe.settings) * self._pairs().least_s()
             recipe.budget_needed_s = 60 * math.ceil(((self._sweep.budget_seconds or 0) + missing) / 60)
+
+    def _replay(self, recipe: Recipe, goal: Row) -> Generator[Task, Row, None]:
+        """Reaches a stored proof by stored trials alone, so that its recipe stands. Or else it leaves all as it was."""
+        before = copy.deepcopy(self._ladder)
+        with self._trials.replaying(goal), contextlib.suppress(OutOfTime):
+            yield from self._explore()
+            if self._ladder.stages[-1].point.id == goal["point"] not in self._judged:
+                return (yield from self._prove(recipe))
+        self._ladder = before
 
     def _explore(self) -> Generator[Task, Row, None]:
         """A candidate for which there is no time makes way for those that take less."""
@@ -159,16 +170,16 @@ class Tune:
     def _try(self, candidate: Candidate) -> Generator[Task, Row, bool]:
         """Returns whether there was time for it."""
         trials, ladder, point = self._trials, self._ladder, candidate.point
-        if candidate.change.refusal:
-            ladder.reject(candidate, candidate.change.refusal, "skipped")
-            return True
         has_gain = len(ladder.stages) > 1  # without one, time that is kept for a proof would only be left over
         (usual, most), best = self._look_s(candidate, MARGIN * has_gain), ladder.stages[-1]
         run_s = self._stepping_s(whole_rate(best.row, ladder.stages[0].row))
         useful = 2 * usual + _START_NOISE_SECONDS + run_s if candidate.change.settings.keys() & SLOWEST else math.inf
         how = {"role": SEARCH, "stays": True, "continues": True}
         most = min(most, useful)  # which leaves it as it is if the run's length is NaN
-        task = trials.timed(point, 0, "try", f"try {trials.name(point)}", probe=True, budget_s=most, **how)
+        task = trials.timed(point, 0, LOOK, f"try {trials.name(point)}", probe=True, budget_s=most, **how)
+        if candidate.change.refusal and task.name not in trials.rows:  # a larger budget may have allowed it
+            ladder.reject(candidate, candidate.change.refusal, "skipped")
+            return True
         least = usual + self._compiling_s(candidate)
         row = (yield from trials.run(task)) if task.name in trials.rows or most > least else None
         if not row or (row["status"] == "timeout" and most < self._sweep.measure.timeout_seconds):
@@ -186,14 +197,21 @@ class Tune:
             return True
         if objection := self._never_pays(stage):
             ladder.reject(candidate, objection)
-        elif (1 + MARGIN) / 2 * self._pairs(stage).least_s() > trials.left_s() and has_gain:
-            self._unproven[label(stage.added)] = stage  # its own pairs do not fit
+        elif not self._can_prove(stage):
+            self._unproven[label(stage.added)] = stage
             ladder.reopen(candidate)
             return False
         else:
             ladder.keep(stage)
             self._unproven.pop(label(stage.added), None)
         return True
+
+    def _can_prove(self, stage: Stage) -> bool:
+        """The first gain is kept in any case. A replay keeps what leads to its proof."""
+        stages = self._ladder.stages
+        if goal := self._trials.replays:
+            return any(goal.get(axis) != stages[-1].row.get(axis) for axis in stage.added)
+        return len(stages) == 1 or (1 + MARGIN) / 2 * self._pairs(stage).least_s() <= self._trials.left_s()
 
     def _again(self, point: Point, candidate: Candidate, look: Row) -> Generator[Task, Row, Row | None]:
         """Either side of a close call, if there is time. Taking turns cancels the host's drift."""
@@ -234,30 +252,34 @@ class Tune:
             return f"It adds {added} to the start, and saves {saved} in the whole run."
         return None
 
-    def _prove(self, recipe: Recipe) -> Generator[Task, Row, bool]:
-        """Returns false if a lever was thrown out, so that others may be tried."""
+    def _prove(self, recipe: Recipe) -> Generator[Task, Row, None]:
+        """A lever may be thrown out instead, so that others are tried."""
         stages, pairs = self._ladder.stages, self._pairs()
         self._left = 7
-        failure = yield from pairs.first()
-        verdict = Verdict(failure) if failure else (yield from self._verifier.check(stages[-1].point))
+        settings = self._trials.changes(stages[-1].point)
+        files = self._patcher.with_line(replace(recipe, settings=settings))
+        for patched in [files, {}] if files and pairs.must_patch(files) else [{}]:  # a fault may be the patch's
+            failure = yield from pairs.first(patched)
+            verdict = Verdict(failure) if failure else (yield from self._verifier.check(stages[-1].point))
+            if not verdict.objection or self._ladder.named_in(verdict.objection):
+                break
         if verdict.objection:
-            yield from self._blame(verdict.objection)
-            return False
+            return (yield from self._blame(verdict.objection))
         yield from pairs.rest()
         if any(map(self._drop_if_aside, pairs.rows[-1])):
-            return False
-        settings = self._trials.changes(stages[-1].point)
+            return None
+        self._judged.add(stages[-1].point.id)
         if reason := self._doubt(recipe, pairs):
             added = {axis: value for axis, value in settings.items() if recipe.settings.get(axis) != value}
             recipe.rejected.append({"settings": added, "reason": reason})
             if not (recipe.settings or pairs.failure()):
                 recipe.samples_per_s = recipe.samples_per_s_before = pairs.rates()[0]
-            return True
+            return None
         recipe.settings, recipe.dataset, self._proven = settings, self._verifier.dataset, list(stages)
+        self._patcher.has_run = bool(patched)
         recipe.rejected.clear()  # what an earlier proof left in doubt is part of this
         pairs.describe(recipe)
         _describe(recipe, stages, verdict, self._verifier.steps)
-        return True
 
     def _doubt(self, recipe: Recipe, pairs: Pairs) -> str | None:
         """Why the pairs do not better the recipe so far."""
@@ -280,29 +302,6 @@ class Tune:
             if own := (yield from self._verifier.check(stage.point)).objection:
                 return self._ladder.drop(at, own)
         return self._ladder.drop(len(stages) - 1, objection)
-
-    def _patch(self, recipe: Recipe, first: Row) -> Generator[Task, Row, dict[str, Any]]:
-        """It is offered only if the patched script runs with the whole recipe. Returns what the recipe says of it."""
-        best, refusal = self._proven[-1], "The training was not seen to be a Python script in this folder."
-        has_trace = self._folder.has(profiles.trace_name(first["trial"]))
-        sites = profiles.read_trace(self._folder, first["trial"]).get("sites", {}) if has_trace else {}
-        for plainly in (True, False):
-            if not (made := patch.of(recipe, self._sweep.target, sites, plainly)):
-                break
-            if not (diff := made.diff()):
-                return {"refusal": "It would show a secret that stands beside the lines that it changes."}
-            tag = "patch" if made.plain else "patch-line"
-            task = self._trials.timed(best.point, 0, tag, "the patched script", role=SEARCH, patched=made.files)
-            row = yield from self._trials.run(task, Pairs(self._trials, self._verifier, self._proven).trial_s(best))
-            lacking = {axis: value for axis, value in recipe.settings.items() if row[axis] != value}
-            if row["samples_per_s"] and not lacking:
-                self.patch = diff
-                return {"files": list(made.files), "plain": list(made.plain)}
-            refusal = f"The patched script failed: {row['error']}" if row["error"] else ""
-            refusal = refusal or f"The patched script ran without {label(lacking)}."
-            if not made.plain:
-                break
-        return {"refusal": refusal}
 
 
 def promise(recipe: Recipe, first: Row, rows: Iterable[Row], length: runs.Length) -> None:

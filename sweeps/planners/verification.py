@@ -53,10 +53,10 @@ class Verifier:
         return list(losses.loc[losses["trial"] == trial, "loss"])
 
     def _record(self, point: Point, seed: int) -> Generator[Task, Row, tuple[Row, list[float]]]:
-        """From a timed trial, if one has it."""
+        """From the latest timed trial, if one has it."""
         trials, name, losses = self._trials, self._trials.name(point), tuning.losses(self._folder)
         own = losses[(losses["point"] == point.id) & (losses["seed"] == seed)]
-        for trial, curve in own.groupby("trial", sort=False)["loss"]:
+        for trial, curve in reversed(list(own.groupby("trial", sort=False)["loss"])):
             if trial in trials.rows and len(curve) == self.steps:
                 return trials.rows[trial], list(curve)
         purpose, tag = f"verify {name}, seed {seed}", f"verify{self.steps}-"

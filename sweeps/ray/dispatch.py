@@ -101,16 +101,16 @@ class Dispatcher:
         if (task.steps or task.stays) and job.command:  # or a vocabulary made from a set would differ in each process
             job = replace(job, variables={"PYTHONHASHSEED": "0", **job.variables})
         if task.patched:
-            job = self._sweep.job(self._sweep.points[0], self.nodes.device, len(placement.shapes))
-            kept = {axis: value if value == task.point.settings[axis] else None for axis, value in job.settings.items()}
-            job = replace(job, settings=kept, patched=task.patched, guarded=False)
+            own = self._sweep.job(self._sweep.points[0], self.nodes.device, len(placement.shapes))
+            passed = tuple(axis for axis in own.passed if own.settings.get(axis) == job.settings.get(axis))
+            job = replace(job, command=own.command, passed=passed, patched=task.patched, adopts=True)
         return replace(
             job,
             swept=self._swept,
             measure=measure,
             budget_s=task.budget_s - (time.monotonic() - task.made),
             probe=task.probe,
-            profile=task.probe and not task.role,
+            profile=task.probe and not (task.role or task.patched),  # a patch moves the lines
             kind=TIME if task.measure else task.role or TIME,
             seed=task.seed,
             stays=task.stays and bool(job.command),  # a workload is forked, and so starts at once

@@ -158,7 +158,7 @@ class Record:
         self.store.manifest = replace(self.store.manifest, first_point=point.id)
 
     def add(self, task: Task, outcome: Outcome, placement: Placement | None) -> Row:
-        if placement and not task.patched:
+        if placement:
             self._check_inputs(task, outcome)
         self.asked.add(task.point.id)
         row = self._row(task, outcome, placement)

@@ -1,13 +1,15 @@
 """Plays `tune`'s plan against a made-up training, whose rate and loss follow from its settings."""
 
+import json
 import math
 import random
 import time
 
-from scalesweep.analysis.record import tuning
+from scalesweep.analysis.record import profiles, tuning
 from scalesweep.analysis.record.folder import Folder
 from scalesweep.analysis.record.store import Manifest, Store
 from scalesweep.sweeps.config import freedom, spec
+from scalesweep.sweeps.planners.trials import Trials
 from scalesweep.sweeps.planners.tune import Tune
 from scalesweep.sweeps.tracking.record import _verdict
 from scalesweep.trainables.process.trial import Outcome
@@ -35,6 +37,7 @@ class Played:
         done=None,
         device="cuda",
         start_s=1,
+        sites=None,
         **content,
     ):
         self._waiting, self._start_s, self.starts = None, start_s, 0
@@ -43,7 +46,9 @@ class Played:
         sweep = freedom.for_tuning(spec.load({"command": "python -c pass"} | content, {}))
         store = Store(Folder(folder), Manifest("made-up", "0"))
         told = time.monotonic()
-        plan = Tune(sweep, device, store.folder, self.rows, lambda: sweep.budget_seconds - self.seconds)
+        settled = {name: row for name, row in self.rows.items() if row["status"] in ("ok", "verified")}
+        trials = Trials(sweep, settled, self.rows, lambda: sweep.budget_seconds - self.seconds)
+        plan = Tune(trials, device, store.folder)
         while task := plan.next():
             assert task.made >= told, "the trial before would be taken off its budget a second time"
             row = self._row(task) | changes(task)
@@ -54,11 +59,15 @@ class Played:
                 own = random.Random(task.seed)
                 curve = [own.gauss(2, 0.1) for _ in range(60 if task.steps == ENOUGH else task.steps)]
                 tuning.add_losses(store, row, task.changes, task.seed, [loss + row.get("offset", 0) for loss in curve])
+            if sites and task.tag == "first":
+                store.folder.write(
+                    profiles.trace_name(task.name), json.dumps({"metadata": {"scalesweep": {"sites": sites}}}).encode()
+                )
             self.tasks.append(task)
             self.rows[task.name], self.seconds = row, self.seconds + row["trial_s"]
             told = time.monotonic()
             plan.tell(task, row)
-        self.recipe = plan.recipe
+        self.recipe, self.patch = plan.recipe, plan.patch
         self.reasons = {next(iter(each["settings"])): each["reason"] for each in getattr(plan.recipe, "rejected", [])}
 
     def _row(self, task):
@@ -70,6 +79,7 @@ class Played:
         row |= {"kernel_ms": kernels, "wait_ms": loading, "load_ms": 40, "load_cpu_ms": 40, "epoch_samples": 5e4}
         row |= {"dataset_samples": 5e4}
         row |= {"trial": task.name, "point": task.point.id, "repeat": task.repeat, "flags": task.role or ""}
+        row |= {"started_at_s": time.monotonic()}
         row |= {
             "warmup_steps": 5,
             "window_steps": int(1000 * (task.measure or Measure()).min_seconds / step),

@@ -272,8 +272,7 @@ def test_a_budget_that_holds_no_proof_is_still_spent_and_not_lost(tmp_path, budg
     short = Played(tmp_path, start_s=20, budget_seconds=budget)
     assert 0.85 * budget < short.seconds <= budget and not short.recipe.settings
     assert "3.5" in short.reasons["cache"] and "no time to prove" in short.reasons["cache"]
-    done = {name: row for name, row in short.rows.items() if row["status"] != "timeout"}
-    longer = Played(tmp_path, start_s=20, done=done, budget_seconds=short.recipe.budget_needed_s)
+    longer = Played(tmp_path, start_s=20, done=short.rows, budget_seconds=short.recipe.budget_needed_s)
     assert longer.recipe.settings["cache"] == "device" and "cache=device" not in tried(longer)
 
 

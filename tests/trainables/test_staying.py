@@ -1,8 +1,10 @@
 """One process hosts several trials, each with its own levers, as if it had been started with them."""
 
+import json
+
 import pytest
 
-from support import alive, assert_rate, said, until
+from support import alive, assert_rate, said, until, write_script
 
 STAYS, GOES_ON = {"guarded": True, "stays": True}, {"guarded": True, "stays": True, "continues": True}
 # Reading a batch takes 40 ms, and a step 20.
@@ -62,6 +64,29 @@ def test_a_process_that_began_with_levers_runs_without_them_and_keeps_what_it_co
     assert {axis: plain.figures[axis] for axis in recipe} == {"compile": False, "precision": "default", "workers": 0}
     assert {axis: again.figures[axis] for axis in recipe} == recipe and pid(again) == pid(first)
     assert said(again)[-1]["graphs"] == said(first)[-1]["graphs"] > 0
+
+
+def patch(folder, settings):
+    line = b"import scalesweep.trainables\nscalesweep.trainables.apply('recipe.json')\n"
+    recipe = {"device": "cpu", "point": "", "format": 1, "settings": settings}
+    files = {"train.py": line + (folder / "train.py").read_bytes(), "recipe.json": json.dumps(recipe).encode()}
+    return STAYS | {"steps": 16, "patched": files, "adopts": True}
+
+
+@pytest.mark.cold
+def test_a_patched_script_learns_as_under_its_levers_and_then_runs_without_them(script, tmp_path):
+    recipe = {"precision": "bf16", "workers": 2}
+    levered = script(PLAIN, job={"guarded": True, "steps": 16}, **recipe)
+    first, plain = script(PLAIN, job=patch(tmp_path, recipe), **recipe), script(PLAIN, job=GOES_ON)
+    assert first.losses == levered.losses and {axis: first.figures[axis] for axis in recipe} == recipe
+    assert {axis: plain.figures[axis] for axis in recipe} == {"precision": "default", "workers": 0}
+    assert pid(plain) == pid(first) and not any(name.endswith("recipe.json") for name in plain.inputs.files)
+
+
+def test_a_patched_script_must_bring_every_setting_about_by_itself(script, tmp_path):
+    write_script(tmp_path, PLAIN)
+    outcome = script(PLAIN, job=patch(tmp_path, {"precision": "bf16"}), precision="bf16", workers=2)
+    assert outcome.status == "skipped" and "workers=2, but the training ran with 0" in outcome.error
 
 
 def test_no_epoch_is_longer_than_its_loader(script):

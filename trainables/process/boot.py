@@ -36,10 +36,11 @@ def attach() -> None:
 
 def adopt(settings: dict[str, Any]) -> None:
     """In a trial, for a script that applies a recipe by itself."""
-    import torch  # noqa: F401  (which makes the conductor)
 
-    for conductor in _conductors:
-        conductor.adopt(settings)
+    @after_import("torch")  # which makes the conductor
+    def hand_over(_: Any) -> None:
+        for conductor in _conductors:
+            conductor.adopt(settings)
 
 
 def apply(job: Job, mailbox: str | None, patches: Patches) -> Any:

@@ -67,13 +67,13 @@ class Conductor:
         if "precision" in run.job.passed and run.job.settings["precision"] in ("fp32", "tf32"):
             # Few scripts' own fp32 turns off the TF32 that PyTorch's convolutions use.
             precision.switch_tf32(run.training, run.job.settings["precision"] == "tf32", self._patches)
-        self._install()
+        if not self._job.adopts:
+            self._install(self._job.applied())
         if self._job.steps:
             run.experiment = self._verify(losses.verify(run))
 
-    def _install(self) -> None:
+    def _install(self, settings: dict[str, Any]) -> None:
         job = self._job
-        settings = job.applied()
         if "batch_per_gpu" in settings and (ONE_PROCESS in job.modes or job.settings["strategy"] == "dp"):
             settings["batch_per_gpu"] *= job.settings["gpus"]
         if job.settings["gpus"] == 1:
@@ -85,7 +85,8 @@ class Conductor:
         own = {axis: value for axis, value in settings.items() if self._job.settings[axis] is None}
         self._job.settings.update(own)  # type: ignore[attr-defined]
         self.run.training.guarded = self.run.models.guarded = True
-        self._patches.enter_context(levers.installed(self.run.training, own))
+        applied = self._job.applied()
+        self._install({axis: applied[axis] for axis in applied if axis in settings or not self._job.adopts})
 
     def _require_precision(self, model: Model) -> None:
         if why := precision.lacking(self._job.settings["precision"], model.device):
@@ -231,7 +232,7 @@ class Conductor:
         run.counting.begin_anew()
         self._observed = Observed(run, self._own)
         try:
-            self._install()
+            self._install(self._job.applied())
             for model in run.models.all:
                 self._require_precision(model)
             self._time_anew()

@@ -184,7 +184,7 @@ class Supervisor:
             flags.append("no_overlay")
         if len(set(self._node_share.cards)) < len(self._node_share.cards):
             flags.append("shared_card")
-        inputs = traces.inputs(self._shield is None, caches(self._job))
+        inputs = traces.inputs(self._shield is None, [*caches(self._job), Path(self._scratch.name)])
         return NodeResult(reports + self._faults, log, host.describe() | figures, flags, inputs, self._number > 0)
 
     def close(self) -> None:

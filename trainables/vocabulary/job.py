@@ -69,6 +69,7 @@ class Job:
     stays: bool = False  # afterwards its ranks wait for the next trial
     continues: bool = False  # it may be run by ranks that wait so
     patched: Mapping[str, bytes] = field(default_factory=dict)  # files that stand in for the folder's own, by path
+    adopts: bool = False  # the script must bring the settings about by itself
     trains_on: str | None = None  # when applied: the class of the dataset that was verified
 
     def asked(self, axis: str) -> Any:
