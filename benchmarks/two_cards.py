@@ -1,7 +1,7 @@
-"""Does `predict --card` hold on the other card? python benchmarks/two_cards.py ONE OTHER [--measure FOLDER]
+"""Does `predict --card` hold on another card? python benchmarks/two_cards.py FOLDER OUT [SCRIPT...]
 
-Each is a folder of results by script, such as tuning.py writes, from one card. The scripts are compared as they are.
-With --measure, those of ONE that OTHER lacks are first measured into it, from that folder, on this machine's card.
+OUT is what tuning.py has written on one card. From that, each script as it is gets a prediction for this machine's
+card, and is then measured on it.
 """
 
 import argparse
@@ -9,12 +9,11 @@ import contextlib
 from pathlib import Path
 
 import pandas as pd
-import ray
-from public_scripts import MODERN, SCRIPTS
+import torch
+from public_scripts import MODERN, SCRIPTS, trial
 
 from scalesweep.analysis import load
 from scalesweep.analysis.scale import cards, other_cards
-from scalesweep.sweeps import run
 
 
 def as_it_is(folder):
@@ -22,32 +21,22 @@ def as_it_is(folder):
     return summary[summary["point"] == pd.read_parquet(folder / "trials.parquet")["point"].iloc[0]]
 
 
-def measure(names, folder, out):
-    out.mkdir(exist_ok=True)
-    with ray.init(include_dashboard=False, log_to_driver=False, object_store_memory=2**28):
-        for name in names:
-            if not (out / name).exists():
-                script = (SCRIPTS | MODERN)[name]
-                sweep = {"name": name, "command": f"python {script.arguments()}", "repeats": 1}
-                with contextlib.chdir(folder / script.folder):
-                    run(sweep | {"measure": {"max_seconds": 3}}, out / name, mlflow=f"sqlite:///{out}/mlflow.db")
-
-
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("one", type=Path)
-parser.add_argument("other", type=Path)
-parser.add_argument("--measure", type=Path, metavar="FOLDER")
-options = parser.parse_args()
-one, other, rows = options.one, options.other.absolute(), {}
-names = sorted(each.parent.name for each in one.glob("*/trials.parquet"))
-if options.measure:
-    measure(names, options.measure.absolute(), other)
-for name in (each for each in names if (other / each).exists()):
-    measured = as_it_is(other / name).iloc[0]
-    own, predicted = other_cards.forecast(as_it_is(one / name), {measured["card"]: None}, cards.table(), [1])[1].iloc
-    rate = measured["samples_per_s"]
-    rows[name] = {"own": own["samples_per_s"], "predicted": predicted["samples_per_s"], "measured": rate}
-    rows[name] |= {"error": predicted["samples_per_s"] / rate - 1, "limit": predicted["limit"]}
-    rows[name]["held"] = predicted["samples_per_s_low"] <= rate <= predicted["samples_per_s_high"]
-table = pd.DataFrame.from_dict(rows, orient="index")
-print(table.round(3).to_string(), f"median error: {table['error'].abs().median():.1%}", sep="\n")
+parser.add_argument("folder", type=Path)
+parser.add_argument("out", type=Path)
+parser.add_argument("scripts", nargs="*")
+options = parser.parse_intermixed_args()
+card, errors = torch.cuda.get_device_name(), []
+for name in options.scripts or sorted(each.parent.name for each in options.out.glob("*/trials.parquet")):
+    own, predicted = other_cards.forecast(as_it_is(options.out / name), {card: None}, cards.table(), [1])[1].iloc
+    low, rate, high = (predicted[f"samples_per_s{end}"] for end in ("_low", "", "_high"))
+    print(
+        f"{name}: {own['samples_per_s']:,.0f} to {rate:,.0f} ({low:,.0f} to {high:,.0f}), {predicted['limit']}", end=""
+    )
+    script = (SCRIPTS | MODERN)[name]
+    with contextlib.chdir(options.folder / script.folder):
+        outcome = trial(script.arguments(), {}, 2)
+    if measured := outcome.figures.get("samples_per_s"):
+        errors.append(rate / measured - 1)
+    print(f"; measured {measured:,.0f}, {errors[-1]:+.1%}" if measured else f"; {outcome.error}", flush=True)
+print(f"median error: {pd.Series(errors).abs().median():.1%}")

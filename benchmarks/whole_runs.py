@@ -45,7 +45,7 @@ RUNS = {  # meant to be long enough that Python's end, which no promise counts, 
     "cifar100": Short(Length(epochs=10), r"Accuracy: ([\d.]+)", until="Test set: Epoch: 10"),
     "pna": Short(Length(epochs=14), r"Test: ([\d.]+)", until="Epoch: 14"),
     "bert": Short(Length(epochs=1), r"'accuracy': ([\d.]+)", until="epoch 0:"),
-    "lora": Short(Length(epochs=2), r"train_loss': '?([\d.]+)", "--num_epochs 2"),
+    "lora": Short(Length(epochs=1), r"train_loss': '?([\d.]+)", "--num_epochs 1"),
     "ddpm": Short(Length(epochs=2), r"loss: =([\d.]+)", until="epoch=2"),
 }
 
