@@ -28,14 +28,17 @@ def sentences(point: Any, rows: pd.DataFrame) -> dict[str, str]:
     if len(priced := rows.dropna(subset="price")) > 1:
         found["Cheapest"] = _best(priced, 1 / priced["cost_per_million"])
     settings = f"a batch of {point['batch_per_gpu']} on each GPU"
-    return found | {"Assumed": f"The step that was measured on {point['card']}, with {settings}, on a host as fast."}
+    host = "on a host as fast. The intervals allow for another"
+    return found | {"Assumed": f"The step that was measured on {point['card']}, with {settings}, {host}."}
 
 
 def table(rows: pd.DataFrame) -> pd.DataFrame:
     def cells(row: Any) -> dict[str, str]:
         if pd.isna(row.samples_per_s):
             return {"card": row.card, "fits": row.fits, "limit": row.limit}
-        ends = [digits.number(end, 2) for end in (row.samples_per_s_low, row.samples_per_s_high)]
+        ends = [
+            digits.number(end, 2 if row.predicted else 3) for end in (row.samples_per_s_low, row.samples_per_s_high)
+        ]
         return {
             "card": row.card,
             "GPUs": f"{row.gpus:.0f}",

@@ -81,7 +81,9 @@ def table(rows: pd.DataFrame, device: str) -> pd.DataFrame:
     unit = "ranks" if device == "cpu" else "GPUs"
 
     def cells(row: Any) -> dict[str, str]:
-        ends = [digits.number(end, 2) for end in (row.samples_per_s_low, row.samples_per_s_high)]
+        ends = [
+            digits.number(end, 2 if row.predicted else 3) for end in (row.samples_per_s_low, row.samples_per_s_high)
+        ]
         return {
             "scaling": row.scaling,
             unit: str(row.gpus),

@@ -1,4 +1,4 @@
-"""A measured step on cards that were not run. The kernels change with the card, and the host's part stays."""
+"""A measured step on cards that were not run. The kernels change with the card, and the host's part is in doubt."""
 
 import json
 import math
@@ -16,6 +16,7 @@ from scalesweep.analysis.stats import runs
 from scalesweep.trainables.vocabulary.errors import InputError
 
 _DOUBT, _DOUBT_OF_THE_CHANGE = 0.1, 0.25  # in logarithms
+_HOSTS = 1.5  # the factor by which rented machines' hosts differ, even with one kind of card
 _LAUNCH_S = 8e-6  # what Python and torch take for an operator, which long kernels hide
 
 
@@ -41,12 +42,27 @@ def kernel_ratio(operators: Operators, kernels_s: float, measured: Card, other: 
     return Range(ratio, min(ratio / doubt, as_traffic), max(ratio * doubt, as_traffic))
 
 
+def _rare_s(point: Any) -> float:
+    """The host's work beside which no kernels run."""
+    return min(number(point, "rare_ms"), number(point, "host_ms")) / 1000
+
+
+def _beside(point: Any, ready_s: float) -> float:
+    """A host that leaves the card idle for long is running beside it, for this share of the kernels."""
+    return min(1, 2 * (number(point, "host_ms") / 1000 - _rare_s(point)) / (ready_s - _rare_s(point)))
+
+
+def _other_host(step_s: float, kernels_s: float, beside: float) -> tuple[float, float]:
+    """By how much a slower one lengthens the step, and a faster one shortens it, in logarithms."""
+    idle = max(0, 1 - kernels_s / step_s)
+    busy = idle + beside * (1 - idle)
+    return math.log1p((_HOSTS - 1) * busy), -math.log1p(-min(idle, (1 - 1 / _HOSTS) * busy))
+
+
 def _ready_s(point: Any, ready_s: float, ratio: Range, launches: int) -> Range:
-    """A host that leaves the card idle for long is running beside it, and hides some growth of the kernels."""
-    kernels = point["compute_ms"] / 1000
-    rare = min(number(point, "rare_ms"), number(point, "host_ms")) / 1000  # which no kernels run beside
+    """A host that runs beside the card hides some growth of the kernels."""
+    kernels, rare, beside = point["compute_ms"] / 1000, _rare_s(point), _beside(point, ready_s)
     rest, usual_s = max(0, ready_s - kernels), ready_s - rare
-    beside = min(1, 2 * (number(point, "host_ms") / 1000 - rare) / usual_s)
 
     def step(factor: float, overlap: float) -> float:
         in_turn = rest + factor * kernels
@@ -101,19 +117,19 @@ def forecast(
         step, limits = model.batches[1], card.seconds(operators)
         ratio = kernel_ratio(operators, point["compute_ms"] / 1000, known[own], card)
         ready = _ready_s(point, step.ready, ratio, sum(each[1] for each in operators))
-        busiest = {
-            "host": ready.likely,
-            max(limits, key=limits.__getitem__): 2 * ratio.likely * point["compute_ms"] / 1e3,
-        }
+        kernels_s = ratio.likely * point["compute_ms"] / 1000
+        busiest = {"host": ready.likely, max(limits, key=limits.__getitem__): 2 * kernels_s}
         if number(point, "transfer_ms") > number(point, "host_ms"):
             busiest["transfer"] = busiest.pop("host")
         for count in prediction.counts_of(gpus):
             place = count, math.ceil(count / model.gpus_per_node), False
             likely, *ends = (model.with_ready(seconds).at(*place) for seconds in ready)
             samples = count * point["samples_per_s"] * point["step_ms"] / 1000
+            alone_s = model.with_ready(ready.likely).at(1, 1, False).seconds
+            hosts = _other_host(alone_s, kernels_s, _beside(point, step.ready)) if name != own else (0, 0)
             slow, fast = (
-                np.hypot(np.hypot(math.log(end.seconds / likely.seconds), math.log(bound / likely.seconds)), noise)
-                for end, bound in ((ends[1], likely.high), (ends[0], likely.low))
+                math.hypot(math.log(end.seconds / likely.seconds), math.log(bound / likely.seconds), host, noise)
+                for end, bound, host in zip(ends[::-1], (likely.high, likely.low), hosts, strict=True)
             )
             rate = samples / likely.seconds
             # Validation runs on the card too.

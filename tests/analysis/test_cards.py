@@ -81,6 +81,20 @@ def test_decoding_holds_a_faster_card_back_only_where_the_workers_do_it(gpu_imag
     assert 32_000 / rows(point, card="fast")["samples_per_s"].item() == pytest.approx(step_ms)
 
 
+@pytest.mark.parametrize(
+    ("point", "factor"),
+    [
+        (step(PRODUCTS, kernels=2, host=98), 1.5),
+        (step(PRODUCTS, kernels=2, waits=98, workers=4), 1.5),
+        (step(PRODUCTS), 1.1),
+    ],
+)
+def test_another_machines_host_is_in_doubt_as_far_as_it_sets_the_pace(point, factor):
+    (row,) = rows(point, card="wide").itertuples()
+    ends = row.samples_per_s / row.samples_per_s_low, row.samples_per_s_high / row.samples_per_s
+    assert ends == pytest.approx((factor, factor), rel=0.02)
+
+
 def test_the_run_keeps_its_samples_and_each_gpu_is_paid_for():
     found = rows(step(PRODUCTS, startup_s=10), card="fast", gpus=[1, 2], length=Length(steps=1000), links="nvlink")
     assert list(found["run_s"]) == pytest.approx([60, 35.5], rel=0.01)
