@@ -83,6 +83,11 @@ class Ladder:
         found = [*list(beside)[:1], *self._open(self.stages[-1], self.stages[-1].row["samples_per_s"])]
         return sorted(found, key=lambda each: _lateness(each.change.settings))
 
+    def untried(self) -> list[Mapping[str, Any]]:
+        """A second try of what has failed is not worth a larger budget."""
+        found = [each.change.settings for each in self.open()]
+        return [each for each in found if getattr(self.rejected.get(_lever(each)), "status", None) not in _FAILURES]
+
     def _open(self, stage: Stage, rate: float) -> Iterator[Candidate]:
         suggested = changes(Step.of(stage.row, self.stages[0].row, self._sweep.budget_seconds or math.inf))
         listed = [Change(settings, 0) for settings in freedom.listed(self._sweep)]

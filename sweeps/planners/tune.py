@@ -8,9 +8,8 @@ import contextlib
 import copy
 import math
 import statistics
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable
 from dataclasses import replace
-from typing import Any
 
 from scalesweep.analysis.diagnosis.flags import SEARCH, has
 from scalesweep.analysis.record.folder import Folder
@@ -116,7 +115,7 @@ class Tune:
                 yield from self._explore()
         except OutOfTime:
             self._unproven |= {label(each.added): each for each in ladder.stages[1:]}
-        untried: list[Mapping[str, Any]] = [each.change.settings for each in ladder.open()]
+        untried = ladder.untried()
         for stage in self._unproven.values():
             if not stage.added.items() <= recipe.settings.items():
                 reason = f"It looked {digits.times(stage.gain)} as fast, but there was no time to prove that."

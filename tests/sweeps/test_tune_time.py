@@ -51,6 +51,7 @@ def test_a_lever_that_failed_is_tried_again_by_a_later_run(tmp_path):
     costs = lambda settings: (0, 1 if settings["cuda_graphs"] else 20, halved(settings)[2])  # noqa: E731
     first = Played(tmp_path, costs, lacking)
     assert first.recipe.settings == {"cuda_graphs": True} and first.reasons["compile"] == "No gcc."
+    assert not Played(tmp_path, costs, done=first.rows, budget_seconds=8).recipe.untried
     assert Played(tmp_path, costs, done=first.rows).recipe.settings == {"cuda_graphs": True, "compile": True}
 
 
