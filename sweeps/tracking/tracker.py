@@ -55,7 +55,8 @@ class Tracker:
         self._is_ready = uri.startswith("http") or database.is_file()
         if uri.startswith("sqlite:///") and not self._is_ready:
             ignore(database)
-            ignore(database.with_name("mlruns"))
+        if not uri.startswith("http"):
+            ignore(Path("mlruns").absolute())  # where MLflow keeps a new experiment's files
         ours, theirs = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "scalesweep.sweeps.tracking.mirror", str(theirs)],

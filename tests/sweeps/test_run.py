@@ -203,6 +203,13 @@ def test_another_mlflows_database_is_left_as_it_is(swept, tmp_path):
     assert done.returncode == 1 and "another MLflow version's" in done.stderr and database.read_bytes() == before
 
 
+def test_the_files_of_a_database_elsewhere_stay_out_of_git_status(swept, tmp_path):
+    copy, code = shutil.copytree(swept.out, tmp_path / "copy"), tmp_path / "code"
+    subprocess.run(["git", "init", "-q", code], check=True), empty_store(tmp_path)
+    assert scalesweep("report", copy, "--mlflow", tmp_path / "mlflow.db", cwd=code).returncode == 0
+    assert (code / "mlruns").is_dir() and not subprocess.check_output(["git", "status", "--porcelain"], cwd=code)
+
+
 def test_an_experiment_that_a_server_made_takes_files_from_a_direct_client(swept, tmp_path):
     copy = shutil.copytree(swept.out, tmp_path / "copy")
     client = MlflowClient(f"sqlite:///{shutil.copy(swept.folder / 'mlflow.db', tmp_path)}")
