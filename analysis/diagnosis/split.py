@@ -21,7 +21,8 @@ def diagnose(trials: pd.DataFrame) -> pd.DataFrame:
     workers = trials["workers"].astype(float).where(lambda count: count > 0)
     ranks = (trials["gpus"] / trials["nodes"]).astype(float).mask(trials["strategy"] == "dp", 1)
     loading = np.maximum(trials["load_ms"] / workers, trials["load_cpu_ms"] * ranks / trials["cores"].astype(float))
-    loading = loading.mask(trials["gpu_images"].isin([True]))  # it was timed with the decoding that they are spared
+    is_spared = trials["gpu_images"].isin([True])  # loading was timed with the decoding that workers no longer do
+    loading, needed = loading.mask(is_spared), np.ceil(trials["load_ms"] / (step - parts["input"])).mask(is_spared)
     cured = np.fmax(step - parts.max(axis=1), (loading + trials["restart_ms"]).mask(by_input)).clip(upper=step)
 
     cause = pd.Series(np.where(trials["load_cpu_ms"] < 0.5 * trials["load_ms"], "storage", "decoding"), trials.index)
@@ -33,7 +34,7 @@ def diagnose(trials: pd.DataFrame) -> pd.DataFrame:
         bottleneck=bottleneck,
         headroom=(step / cured).where(known & (cured > 0.01 * step)),
         input_cause=cause.where(parts["input"] > 0.1 * step),
-        workers_needed=np.ceil(trials["load_ms"] / (step - parts["input"])).where(trials["data"] == "loader"),
+        workers_needed=needed.where(trials["data"] == "loader"),
     )
 
 

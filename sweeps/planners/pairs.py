@@ -84,6 +84,8 @@ class Pairs:
         """For the whole proof."""
         verified_s = self._verifier.steps * (self._plain.row["step_ms"] + self._best.row["step_ms"]) / 1000
         first_s = self.trial_s(self._plain) + self.trial_s(self._best) + verified_s
+        if not self._verifier.wanted(self._best.point):  # the recipe's curve and two of the script's take a start each
+            first_s += 3 * self._trials.start_s() + self._switch_s() + verified_s
         return float(first_s + self._later_s(self._can_switch) + self._must_probe() * self._probing_s())
 
     def _must_probe(self) -> bool:

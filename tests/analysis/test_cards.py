@@ -79,6 +79,7 @@ def test_time_in_which_no_batch_is_awaited_hides_no_slower_kernels(more, parts):
 def test_decoding_holds_a_faster_card_back_only_where_the_workers_do_it(gpu_images, step_ms):
     point = step(PRODUCTS, workers=4, load_ms=360, load_cpu_ms=360, gpu_images=gpu_images)
     assert 32_000 / rows(point, card="fast")["samples_per_s"].item() == pytest.approx(step_ms)
+    assert list(made_up.summary(point)["workers_needed"].dropna()) == ([] if gpu_images else [4])
 
 
 @pytest.mark.parametrize(

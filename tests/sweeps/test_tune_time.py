@@ -44,6 +44,12 @@ def test_whatever_its_budget_a_later_run_never_ends_with_less(tmp_path, seed):
         done, gain = played.rows, played.recipe.gain
 
 
+@pytest.mark.parametrize("budget", range(190, 310, 20))
+def test_on_several_gpus_the_verifying_starts_have_their_time_too(tmp_path, budget):
+    played = Played(tmp_path, changes=compiling, start_s=20, budget_seconds=budget, grid={"gpus": 2})
+    assert played.recipe.settings and sum(task.role == "verify" for task in played.tasks) == 3
+
+
 def test_a_lever_that_failed_is_tried_again_by_a_later_run(tmp_path):
     def lacking(task):
         return {"status": "failed", "samples_per_s": None, "error": "No gcc."} if task.point.settings["compile"] else {}

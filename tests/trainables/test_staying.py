@@ -89,6 +89,15 @@ def test_a_patched_script_must_bring_every_setting_about_by_itself(script, tmp_p
     assert outcome.status == "skipped" and "workers=2, but the training ran with 0" in outcome.error
 
 
+def test_plain_edits_bring_them_about_too(script, tmp_path):
+    switches = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True\n"
+    write_script(tmp_path, switches + PLAIN.replace("shuffle=True", "shuffle=True, num_workers=2"))
+    job = STAYS | {"patched": {"train.py": (tmp_path / "train.py").read_bytes()}, "adopts": True}
+    recipe = {"precision": "tf32", "cudnn_benchmark": True, "workers": 2}
+    outcome = script(PLAIN, job=job, **recipe)
+    assert outcome.status == "ok" and {axis: outcome.figures[axis] for axis in recipe} == recipe
+
+
 def test_no_epoch_is_longer_than_its_loader(script):
     code = PLAIN.replace("400", "640").replace("time.sleep(0.01)", "pass")
     code = code.replace(
