@@ -1,8 +1,8 @@
 """Proves a recipe's gain in fresh pairs of trials. The looks that chose it would flatter it, so none of them counts.
 
 The first pair starts the script anew, and records the losses that verify the recipe. So do the others, unless the
-script is slow to start: they then take turns in one process. If the patch would have no time for a start of its own,
-the recipe's first trial is of the patched script.
+script is slow to start: they then take turns in one process. Where time is short, the recipe's first trial is of the
+patched script, which saves the patch a start.
 """
 
 import math
@@ -106,15 +106,19 @@ class Pairs:
         """Beside the proof and the patch."""
         return self._trials.left_s() - MARGIN * self.least_s() - self.trial_s(self._best)
 
+    def _probes(self) -> bool:
+        return self._must_probe() or self._spare_s() > self._probing_s() + self._switch_s() - self._switch_s(True)
+
     def must_patch(self, files: Mapping[str, bytes]) -> bool:
+        """A probe of the patched script finds no lines, so one is patched only if the patch has no other time."""
         if self._task(self._best, 0).name in self._trials.rows:
             return False
-        return self._task(self._best, 0, patched=files).name in self._trials.rows or self._spare_s() < 0
+        is_stored = self._task(self._best, 0, patched=files).name in self._trials.rows
+        return is_stored or self._spare_s() < 0 or not self._probes()
 
     def first(self, patched: Mapping[str, bytes]) -> Generator[Task, Row, str | None]:
         """Returns why the recipe cannot be had, if its trial shows that."""
-        run, verifier = self._trials.run, self._verifier
-        probe = self._must_probe() or self._spare_s() > self._probing_s() + self._switch_s() - self._switch_s(True)
+        run, verifier, probe = self._trials.run, self._verifier, self._probes()
         # The second stays for the other pairs. What it has compiled it keeps, but a probe's profiler slows it for good.
         hosts = bool(self._best.point.settings["compile"]) and not probe
         of_plain = self._task(self._plain, 0, stays=not hosts, **verifier.wanted(self._plain.point))
