@@ -20,6 +20,7 @@ from scalesweep.trainables.vocabulary.recipe import Recipe
 MARGIN = 1.3  # on the time for the proof, once there is a lever to lose
 PROVEN = 1.02  # the least gain of a recipe, at the low end
 _PAIRS, _MOST_PAIRS, _CLEAR = 3, 9, 1.1
+_SMALL, _FOR_FURTHER = 1.5, 0.4  # a gain that three pairs may leave in doubt; of the budget, that more may take
 _PAUSES_MATTER = 0.1  # of the recipe's step
 _WARM = 1 / 3  # of a compilation's time, that it takes again
 _FOR_STARTS = 0.25  # of the budget, that the second and third pair may take
@@ -114,7 +115,9 @@ class Pairs:
         if self._task(self._best, 0).name in self._trials.rows:
             return False
         is_stored = self._task(self._best, 0, patched=files).name in self._trials.rows
-        return is_stored or self._spare_s() < 0 or not self._probes()
+        is_small = math.prod(stage.gain for stage in self._stages) < _SMALL
+        further_s = is_small * _FOR_FURTHER * (self._trials.sweep.budget_seconds or 0)
+        return is_stored or self._spare_s() < further_s or not self._probes()
 
     def first(self, patched: Mapping[str, bytes]) -> Generator[Task, Row, str | None]:
         """Returns why the recipe cannot be had, if its trial shows that."""

@@ -87,6 +87,7 @@ def test_it_all_ends_in_parquet_mlflow_and_the_report(tuned):
     trials, losses = (pd.read_parquet(results / f"{name}.parquet") for name in ("trials", "losses"))
     assert losses.groupby(["settings", "seed"]).ngroups == 3 and set(losses["trial"]) < set(trials["trial"])
     assert load(results).iloc[0]["point"] == recipe["point"]
+    assert not load(results)["flags"].str.contains("single_repeat").any()  # which a look's point would have
     page = (results / "report.html").read_text()
     assert all(text in page for text in ("Before and after", "Loss over the first steps", "random augmentation"))
     client = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")

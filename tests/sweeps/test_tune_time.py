@@ -94,6 +94,17 @@ def test_a_long_compilation_leaves_no_recipe_without_its_patch(scripted, budget)
     )
 
 
+@pytest.mark.parametrize("budget", [96, 100, 120])
+def test_nor_do_the_further_pairs_of_a_small_gain(scripted, budget):
+    def changes(task):
+        is_lucky = task.purpose.startswith("pair") and task.repeat % 2 and not task.point.settings["cuda_graphs"]
+        return ({"samples_per_s": 4150} if is_lucky else {}) | ({"trial_s": 3} if task.tag.startswith("live") else {})
+
+    costs = lambda settings: (0, 2.5 if settings["cuda_graphs"] else 5, 5)  # noqa: E731
+    played = scripted(costs, changes, start_s=7, budget_seconds=budget, forbid="cudnn_benchmark")
+    assert played.recipe.pairs > 3 and played.patch
+
+
 def test_plain_edits_wait_for_a_run_with_time_for_them(scripted):
     costs = lambda settings: (0 if settings["workers"] else 40, 0, 5)  # noqa: E731
     options = {"start_s": 20, "grid": {"workers": [0, 4]}, "forbid": ["cache", "compile", "cudnn_benchmark"]}
