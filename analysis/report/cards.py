@@ -4,8 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from scalesweep.analysis.report import digits
-from scalesweep.analysis.report.forecast import costs, figure
+from scalesweep.analysis.report.forecast import costs, figure, interval
 
 _LIMITS = {"memory": "memory bandwidth"}
 
@@ -36,16 +35,13 @@ def table(rows: pd.DataFrame) -> pd.DataFrame:
     def cells(row: Any) -> dict[str, str]:
         if pd.isna(row.samples_per_s):
             return {"card": row.card, "fits": row.fits, "limit": row.limit}
-        ends = [
-            digits.number(end, 2 if row.predicted else 3) for end in (row.samples_per_s_low, row.samples_per_s_high)
-        ]
         return {
             "card": row.card,
             "GPUs": f"{row.gpus:.0f}",
             "fits": row.fits,
             "figure": "predicted" if row.predicted else "measured",
             "samples/s": figure(row, row.samples_per_s),
-            "interval": " to ".join(ends) if row.samples_per_s_low < row.samples_per_s_high else "",
+            "interval": interval(row) if row.samples_per_s_low < row.samples_per_s_high else "",
             "limit": _LIMITS.get(row.limit, row.limit),
             "s/epoch": figure(row, row.epoch_s),
         } | costs(row)

@@ -68,6 +68,12 @@ def figure(row: Any, value: float) -> str:
     return f"~{digits.number(value, 2)}" if row.predicted and pd.notna(value) else digits.number(value)
 
 
+def interval(row: Any) -> str:
+    """Of its rate, with as many digits as that has."""
+    ends = [digits.number(end, 2 if row.predicted else 3) for end in (row.samples_per_s_low, row.samples_per_s_high)]
+    return " to ".join(ends) if all(ends) else ""
+
+
 def costs(row: Any) -> dict[str, str]:
     """The last cells of a row."""
     return {
@@ -81,16 +87,13 @@ def table(rows: pd.DataFrame, device: str) -> pd.DataFrame:
     unit = "ranks" if device == "cpu" else "GPUs"
 
     def cells(row: Any) -> dict[str, str]:
-        ends = [
-            digits.number(end, 2 if row.predicted else 3) for end in (row.samples_per_s_low, row.samples_per_s_high)
-        ]
         return {
             "scaling": row.scaling,
             unit: str(row.gpus),
             "nodes": str(row.nodes),
             "figure": "predicted" if row.predicted else "measured",
             "samples/s": figure(row, row.samples_per_s),
-            "interval": " to ".join(ends) if all(ends) else "",
+            "interval": interval(row),
             "efficiency": ("~" if row.predicted else "") + digits.percent(row.efficiency),
             "limit": "" if pd.isna(row.limit) else row.limit,
             "s/epoch": figure(row, row.epoch_s),

@@ -121,12 +121,12 @@ def forecast(
         busiest = {"host": ready.likely, max(limits, key=limits.__getitem__): 2 * kernels_s}
         if number(point, "transfer_ms") > number(point, "host_ms"):
             busiest["transfer"] = busiest.pop("host")
+        alone_s = model.with_ready(ready.likely).at(1, 1, False).seconds
+        hosts = _other_host(alone_s, kernels_s, _beside(point, step.ready)) if name != own else (0, 0)
         for count in prediction.counts_of(gpus):
             place = count, math.ceil(count / model.gpus_per_node), False
             likely, *ends = (model.with_ready(seconds).at(*place) for seconds in ready)
             samples = count * point["samples_per_s"] * point["step_ms"] / 1000
-            alone_s = model.with_ready(ready.likely).at(1, 1, False).seconds
-            hosts = _other_host(alone_s, kernels_s, _beside(point, step.ready)) if name != own else (0, 0)
             slow, fast = (
                 math.hypot(math.log(end.seconds / likely.seconds), math.log(bound / likely.seconds), host, noise)
                 for end, bound, host in zip(ends[::-1], (likely.high, likely.low), hosts, strict=True)
