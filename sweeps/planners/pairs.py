@@ -12,7 +12,7 @@ from typing import Any
 
 from scalesweep.analysis.stats import intervals, runs
 from scalesweep.sweeps.planners.ladder import WORTH, Stage, whole_rate
-from scalesweep.sweeps.planners.schedule import Row, Task
+from scalesweep.sweeps.planners.schedule import Row, Task, trial_name
 from scalesweep.sweeps.planners.trials import OutOfTime, Trials, added_s, stepping_s
 from scalesweep.sweeps.planners.verification import Verifier
 from scalesweep.trainables.vocabulary.recipe import Recipe
@@ -29,13 +29,13 @@ _STARTED, _LIVE, _PATCHED = "pair", "live", "patched"  # how a trial's tag begin
 
 def begun(rows: Mapping[str, Row]) -> list[Row]:
     """The first trial of each stored proof, the earliest first. One in which a trial failed has to be run again."""
-    faulty = " ".join(name for name, row in rows.items() if row["status"] not in ("ok", "timeout"))
+    faulty = [name for name, row in rows.items() if row["status"] not in ("ok", "timeout")]
     found = [
         row
         for name, row in rows.items()
         if row["status"] == "ok"
-        and name in (f"{row['point']}-{_tag(kind, row['point'])}0" for kind in (_STARTED, _PATCHED))
-        and not any(_tag(kind, row["point"]) in faulty for kind in (_STARTED, _LIVE))
+        and name in (trial_name(row["point"], _tag(kind, row["point"]), 0) for kind in (_STARTED, _PATCHED))
+        and not any(_tag(kind, row["point"]) in each for kind in (_STARTED, _LIVE) for each in faulty)
     ]
     return sorted(found, key=lambda row: row["started_at_s"])
 

@@ -40,7 +40,11 @@ class Task:
 
     @property
     def name(self) -> str:
-        return f"{self.point.id}-{self.tag}{self.repeat}"
+        return trial_name(self.point.id, self.tag, self.repeat)
+
+
+def trial_name(point: str, tag: str, repeat: int) -> str:
+    return f"{point}-{tag}{repeat}"
 
 
 class Schedule(Protocol):

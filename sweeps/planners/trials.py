@@ -9,7 +9,7 @@ from scalesweep.analysis.record.tuning import AS_IT_IS
 from scalesweep.analysis.stats import runs
 from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.config.spec import Sweep
-from scalesweep.sweeps.planners.schedule import Row, Task
+from scalesweep.sweeps.planners.schedule import Row, Task, trial_name
 from scalesweep.trainables.vocabulary.axes import AXES, label, share_a_process
 
 LOOK = "try"  # the tag of a lever's first trial
@@ -31,7 +31,9 @@ class Trials:
         self._seconds_left = seconds_left
         self._waiting: Point | None = None  # whose process is still there
         self.replays: Row | None = None
-        looks = {name: row for name, row in stored.items() if name == f"{row['point']}-{LOOK}0" and name not in done}
+        looks = {
+            name: row for name, row in stored.items() if name == trial_name(row["point"], LOOK, 0) and name not in done
+        }
         self._failed = {name: row for name, row in looks.items() if row["status"] != "timeout"}
 
     @contextlib.contextmanager

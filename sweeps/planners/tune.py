@@ -21,7 +21,7 @@ from scalesweep.sweeps.config.grid import Point
 from scalesweep.sweeps.planners.ladder import SLOWEST, Candidate, Ladder, Stage, averaged, whole_rate
 from scalesweep.sweeps.planners.pairs import MARGIN, PROVEN, Pairs, begun
 from scalesweep.sweeps.planners.patched import Patcher
-from scalesweep.sweeps.planners.schedule import Row, Task
+from scalesweep.sweeps.planners.schedule import Row, Task, trial_name
 from scalesweep.sweeps.planners.trials import LOOK, OutOfTime, Trials, added_s, stepping_s
 from scalesweep.sweeps.planners.verification import Verdict, Verifier
 from scalesweep.trainables.vocabulary.axes import label
@@ -132,7 +132,7 @@ class Tune:
         before = copy.deepcopy(self._ladder)
         with self._trials.replaying(goal), contextlib.suppress(OutOfTime):
             yield from self._explore()
-            if self._ladder.stages[-1].point.id == goal["point"] not in self._judged:
+            if self._ladder.stages[-1].point.id == goal["point"] and goal["point"] not in self._judged:
                 return (yield from self._prove(recipe))
         self._ladder = before
 
@@ -169,6 +169,10 @@ class Tune:
     def _try(self, candidate: Candidate) -> Generator[Task, Row, bool]:
         """Returns whether there was time for it."""
         trials, ladder, point = self._trials, self._ladder, candidate.point
+        is_stored = trial_name(point.id, LOOK, 0) in trials.rows
+        if candidate.change.refusal and not is_stored:  # a larger budget may have allowed it
+            ladder.reject(candidate, candidate.change.refusal, "skipped")
+            return True
         has_gain = len(ladder.stages) > 1  # without one, time that is kept for a proof would only be left over
         (usual, most), best = self._look_s(candidate, MARGIN * has_gain), ladder.stages[-1]
         run_s = self._stepping_s(whole_rate(best.row, ladder.stages[0].row))
@@ -176,11 +180,8 @@ class Tune:
         how = {"role": SEARCH, "stays": True, "continues": True}
         most = min(most, useful)  # which leaves it as it is if the run's length is NaN
         task = trials.timed(point, 0, LOOK, f"try {trials.name(point)}", probe=True, budget_s=most, **how)
-        if candidate.change.refusal and task.name not in trials.rows:  # a larger budget may have allowed it
-            ladder.reject(candidate, candidate.change.refusal, "skipped")
-            return True
         least = usual + self._compiling_s(candidate)
-        row = (yield from trials.run(task)) if task.name in trials.rows or most > least else None
+        row = (yield from trials.run(task)) if is_stored or most > least else None
         if not row or (row["status"] == "timeout" and most < self._sweep.measure.timeout_seconds):
             if is_futile := most == useful:
                 ladder.reject(
