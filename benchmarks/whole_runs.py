@@ -46,7 +46,6 @@ RUNS = {  # meant to be long enough that Python's end, which no promise counts, 
     "pna": Short(Length(epochs=14), r"Test: ([\d.]+)", until="Epoch: 14"),
     "bert": Short(Length(epochs=1), r"'accuracy': ([\d.]+)", until="epoch 0:"),
     "lora": Short(Length(epochs=1), r"train_loss': '?([\d.]+)", "--num_epochs 1"),
-    "ddpm": Short(Length(epochs=2), r"loss: =([\d.]+)", until="epoch=2"),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
